@@ -1,0 +1,55 @@
+"""Options that several commands share, and how their text is parsed."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from halfbyte.errors import HalfbyteError
+
+
+def _image_option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="An ONNX file.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
+Mean = Annotated[str | None, _image_option("M[,M,M]", "Subtracted from pixels in 0..1.")]
+Std = Annotated[str | None, _image_option("S[,S,S]", "Divides them next; 1/255 gives 0..255.")]
+Resize = Annotated[str | None, _image_option("N|H,W", "Short side, or a size to stretch to.")]
+Crop = Annotated[str | None, _image_option("N|H,W", "Size of the centre crop.")]
+Bgr = Annotated[bool | None, typer.Option("--bgr/--rgb", help="The model's channel order.")]
+Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
+Threads = Annotated[int | None, typer.Option(help="Threads to use; all cores by default.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def preprocessing(
+    mean: str | None, std: str | None, resize: str | None, crop: str | None, bgr: bool | None
+) -> dict[str, Any]:
+    """Return the image options as the keyword arguments of the Python verbs."""
+    parsed: dict[str, Any] = {"bgr": bgr}
+    for name, text in {"mean": mean, "std": std, "resize": resize, "crop": crop}.items():
+        if text is not None:
+            words = text.lower().replace("x", " ").replace(",", " ").split() or [text]
+            try:
+                parsed[name] = [_level(w) if name in ("mean", "std") else int(w) for w in words]
+            except (ValueError, ZeroDivisionError) as error:
+                raise HalfbyteError(f"--{name} is '{text}'; give numbers with commas") from error
+    return parsed
+
+
+def _level(word: str) -> float:
+    numerator, _, denominator = word.partition("/")
+    return float(Fraction(numerator) / Fraction(denominator or 1))
+
+
+def kept_widths(entries: list[str] | None) -> dict[str, int]:
+    widths = {}
+    for entry in entries or []:
+        pattern, _, bits = entry.rpartition("=")
+        if not pattern or not bits.isdecimal():
+            raise HalfbyteError(f"--keep is '{entry}'; give PATTERN=BITS, as in 'layer1*=8'")
+        widths[pattern] = int(bits)
+    return widths

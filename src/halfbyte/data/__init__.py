@@ -1,0 +1,1 @@
+"""Samples from folders, arrays and loaders; preprocessing; synthetic samples."""

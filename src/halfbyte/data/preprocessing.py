@@ -1,0 +1,154 @@
+"""From a picture to a model's input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from halfbyte.errors import HalfbyteError, brief
+from halfbyte.runtime import Input
+
+Size = int | Sequence[int]
+Levels = float | Sequence[float]
+
+MAX_SIDE = 16384
+
+
+def image_layout(spec: Input) -> tuple[int, int | None, int | None, bool] | None:
+    """Return channels, height, width and whether channels come last, if `spec` takes images."""
+    if len(spec.shape) == 4:
+        _, first, second, third = spec.shape
+        if first in (1, 3):
+            return first, second, third, False
+        if third in (1, 3):
+            return third, first, second, True
+    return None
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, crop the centre, scale pixels to 0..1, then (x − mean) / std. None means not given.
+
+    `resize` is the short side, or height and width to stretch to. `mean` and `std` are in the
+    order of the model's channels.
+    """
+
+    mean: Levels | None = None
+    std: Levels | None = None
+    resize: Size | None = None
+    crop: Size | None = None
+    bgr: bool | None = None
+    interpolation: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std", "resize", "crop"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tuple(np.ravel(value).tolist()))
+        for name, levels in (("mean", self.mean), ("std", self.std)):
+            if levels is not None and (
+                np.size(levels) not in (1, 3) or not np.all(np.abs(levels) <= 1)
+            ):
+                raise HalfbyteError(
+                    f"--{name} takes one or three numbers for pixels in 0..1; divide values for "
+                    "0..255 by 255, as in 127.5/255"
+                )
+        if self.std is not None and np.min(self.std) <= 0:
+            raise HalfbyteError("--std must be above 0; use 1 for pixels in 0..1")
+        for name, size in (("resize", self.resize), ("crop", self.crop)):
+            if size is not None and not (
+                np.size(size) <= 2 and 0 < np.min(size) <= np.max(size) <= MAX_SIDE
+            ):
+                raise HalfbyteError(f"--{name} takes SIZE or HEIGHT,WIDTH from 1 to {MAX_SIDE}")
+
+    @classmethod
+    def from_hub(cls, config: Mapping[str, Any]) -> Self:
+        """Read a timm model's `pretrained_cfg`."""
+        crop = config["input_size"][1:]
+        scaled = [int(side / config.get("crop_pct", 1)) for side in crop]
+        stretch = config.get("crop_mode") == "squash" or crop[0] != crop[1]
+        resize = scaled if stretch else scaled[0]
+        return cls(config["mean"], config["std"], resize, crop, None, config.get("interpolation"))
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def over(self, defaults: "Preprocessing") -> "Preprocessing":
+        """Fill what is not given from `defaults`."""
+        if self.crop is not None and self.resize is None:  # The old zoom belongs to the old crop.
+            defaults = replace(defaults, resize=None)
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(defaults, **{name: v for name, v in given.items() if v is not None})
+
+    def unzoomed(self) -> "Preprocessing":
+        """Return the preprocessing for pictures that were drawn at the final size."""
+        return replace(self, resize=None)
+
+    def knows_range(self, spec: Input) -> bool:
+        return spec.dtype == np.uint8 or self.mean is not None or self.std is not None
+
+    def size(self, spec: Input) -> tuple[int, int] | None:
+        """Return the height and width of the result, unless they vary with the picture."""
+        _, height, width, _ = _layout(spec)
+        if self.crop is not None:
+            height, width = np.broadcast_to(self.crop, 2).tolist()
+        elif not (height and width) and self.resize is not None and np.size(self.resize) == 2:
+            height, width = np.ravel(self.resize).tolist()
+        return (height, width) if height and width else None
+
+    def apply(self, image: Image.Image, spec: Input) -> np.ndarray:
+        """Return one sample, without a batch axis."""
+        channels, _, _, channels_last = _layout(spec)
+        if image.mode.startswith("I"):  # Pillow clips 16-bit grey where it should scale.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = self._framed(image.convert("RGB" if channels == 3 else "L"), self.size(spec))
+        pixels = np.atleast_3d(np.asarray(image))[..., :: -1 if self.bgr else 1]
+        if spec.dtype != np.uint8:
+            if not self.knows_range(spec):
+                raise unknown_range()
+            mean, std = np.array(self.mean or 0, np.float32), np.array(self.std or 1, np.float32)
+            if max(mean.size, std.size) > channels:
+                raise HalfbyteError("the model takes one channel; give one --mean and one --std")
+            pixels = (pixels / np.float32(255) - mean) / std
+        return np.ascontiguousarray(
+            pixels if channels_last else pixels.transpose(2, 0, 1), spec.dtype
+        )
+
+    def _framed(self, image: Image.Image, size: tuple[int, int] | None) -> Image.Image:
+        method = Image.Resampling[(self.interpolation or "bilinear").upper()]
+        if self.resize is not None:
+            sides = np.ravel(self.resize).tolist()
+            if len(sides) == 1:
+                sides = [side * sides[0] // min(image.size) for side in image.size[::-1]]
+            image = image.resize((sides[1], sides[0]), method)
+        if size is None:
+            return image
+        height, width = size
+        if self.resize is None or image.height < height or image.width < width:
+            return ImageOps.fit(image, (width, height), method)
+        left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+        return image.crop((left, top, left + width, top + height))
+
+
+def unknown_range(finding: str = "") -> HalfbyteError:
+    return HalfbyteError(
+        f"the model's input range is not known{finding}; give --mean and --std (0 and 1 for pixels "
+        "in 0..1, 0 and 1/255 for 0..255), or --data with float arrays that are ready to feed"
+    )
+
+
+def _layout(spec: Input) -> tuple[int, int | None, int | None, bool]:
+    if (layout := image_layout(spec)) is None:
+        raise HalfbyteError(f"input {spec} does not take images; give --data as float arrays")
+    return layout
+
+
+def open_image(path: Path) -> Image.Image:
+    """Decode a picture the right way up."""
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise HalfbyteError(f"cannot read image {path}: {brief(error)}; remove it") from error

@@ -1,0 +1,1 @@
+"""A quantized network as records, and its ONNX form, both ways. See docs/format.md."""

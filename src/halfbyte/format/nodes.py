@@ -1,0 +1,124 @@
+"""Small helpers for reading and editing `onnx_ir` graphs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+
+def name_of(item: ir.Value | ir.Node | None) -> str:
+    return (item.name or "") if item is not None else ""
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """Return an input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """Return the contents of a constant, or None for any other value."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def constant_input(node: ir.Node, index: int) -> np.ndarray | None:
+    return constant(node.inputs[index]) if index < len(node.inputs) else None
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def is_op(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def produced_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """Return the value's producer if it is one of these operators."""
+    node = None if value is None else value.producer()
+    return node if is_op(node, *op_types) else None
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """Return the node that alone reads `value`, if there is one."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node
+
+
+def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
+    """Return the bounds of a Relu, or of a Clip whose bounds are constant."""
+    if is_op(node, "Relu"):
+        return 0.0, math.inf
+    if node is None or not is_op(node, "Clip"):
+        return None
+    bounds = [-math.inf, math.inf]
+    for index, value in enumerate(node.inputs[1:]):
+        if value is not None:
+            if (bound := constant(value)) is None:
+                return None
+            bounds[index] = float(bound.item())
+    return bounds[0], bounds[1]
+
+
+def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
+
+
+def redirect(old: ir.Value, new: ir.Value, but: ir.Node | None = None) -> None:
+    """Make the readers of `old`, except one, read `new`. A graph output keeps its name and type."""
+    for node, index in list(old.uses()):
+        if node is not but:
+            node.replace_input_with(index, new)
+    if old.is_graph_output() and (graph := old.graph) is not None:
+        old.name, new.name = new.name, old.name
+        new.type, new.shape = old.type, old.shape
+        for index, output in enumerate(list(graph.outputs)):
+            if output is old:
+                graph.outputs[index] = new
+
+
+class Editor:
+    """Adds constants and nodes to a graph under fresh names. Call `graph.sort()` when done."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self._taken = set(ir.convenience.create_value_mapping(graph))
+        self._count = 0
+        self._shared: dict[tuple[np.dtype, tuple[int, ...], bytes], ir.Value] = {}
+
+    def fresh_name(self) -> str:
+        while (name := f"_{np.base_repr(self._count, 36)}") in self._taken:
+            self._count += 1
+        self._taken.add(name)
+        return name
+
+    def constant(self, array: np.ndarray | np.generic) -> ir.Value:
+        value = ir.val(self.fresh_name(), const_value=ir.tensor(np.asarray(array)))
+        self.graph.register_initializer(value)
+        return value
+
+    def shared_constant(self, array: np.ndarray | np.generic) -> ir.Value:
+        """Like `constant`, but equal arrays are stored once."""
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._shared:
+            self._shared[key] = self.constant(array)
+        return self._shared[key]
+
+    def node(
+        self, op_type: str, *inputs: ir.Value | None, outputs: int = 1, **attributes: Any
+    ) -> ir.Node:
+        values = [ir.val(self.fresh_name()) for _ in range(outputs)]
+        node = ir.node(op_type, inputs, attributes, outputs=values)
+        self.graph.append(node)
+        return node
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        return self.node(op_type, *inputs, **attributes).outputs[0]

@@ -1,0 +1,136 @@
+"""Read records back from ONNX: the inverse of `writer`. Float and QDQ files are read too."""
+
+import zlib
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from halfbyte.errors import HalfbyteError, brief
+from halfbyte.format import metadata
+from halfbyte.format.nodes import (
+    Editor,
+    attribute,
+    constant,
+    constant_input,
+    is_op,
+    name_of,
+    operand,
+    produced_by,
+    redirect,
+    set_inputs,
+    sole_consumer,
+)
+from halfbyte.format.packing import Unpacker
+from halfbyte.format.records import DENSE, ActivationGrid, Quantization, QuantizedLayer
+
+
+def read(proto: onnx.ModelProto) -> Quantization:
+    """Split a model into its records and a graph without quantization operators."""
+    model = ir.from_proto(proto)
+    result = Quantization(model, notes=metadata.decode_notes(model.metadata_props))
+    graph = model.graph
+    try:
+        editor, unpacker = Editor(graph), Unpacker(graph)
+        name_layers(graph)
+        for node in list(graph):
+            if is_op(node, "Conv", "Gemm", "MatMul") and (layer := _read_layer(node, unpacker)):
+                result.layers[name_of(node)] = layer
+        RemoveUnusedNodesPass()(model)
+        points: dict[ir.Value, ActivationGrid] = {}
+        for node in list(graph):
+            if is_op(node, "DequantizeLinear"):
+                _read_activation(editor, node, points)
+        result.activations = {name_of(value): grid for value, grid in points.items()}
+        if factors := model.metadata_props.pop(metadata.FACTORS_KEY, None):
+            result.layers = metadata.decode_factors(factors, result.layers)
+    except (ValueError, TypeError, IndexError, KeyError, zlib.error) as error:
+        raise HalfbyteError(
+            f"the file's quantized weights are damaged or in an unknown form ({brief(error)}); "
+            "quantize the float model again"
+        ) from error
+    graph.sort()
+    RemoveUnusedNodesPass()(model)
+    return result
+
+
+def name_layers(graph: ir.Graph) -> None:
+    """Give every node a name of its own. An unnamed layer is called after its weight."""
+    taken: set[str] = set()
+    for node in graph:
+        weighted = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+        stem = name = node.name or name_of(node.inputs[1] if weighted else node.outputs[0])
+        while name in taken:
+            name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
+        taken.add(name)
+        node.name = name
+
+
+def _read_layer(node: ir.Node, unpacker: Unpacker) -> QuantizedLayer | None:
+    """Return the record of a quantized layer, and cut its weight and bias out of the graph."""
+    weight, offset = operand(node, 1), None
+    if decoder := produced_by(weight, "DequantizeLinear"):
+        if np.any(constant_input(decoder, 2)) or attribute(decoder, "block_size"):
+            return None
+    else:
+        if shift := produced_by(weight, "Add"):
+            weight, offset = operand(shift, 0), constant_input(shift, 1)
+        decoder = produced_by(weight, "Mul")
+        if decoder is None or not produced_by(decoder.inputs[0], "Cast"):
+            return None
+    codes, scale = unpacker.array(decoder.inputs[0]), constant_input(decoder, 1)
+    if codes is None or scale is None:
+        return None
+    bias_value = node.inputs[2] if len(node.inputs) > 2 else None
+    if is_op(node, "MatMul") or (is_op(node, "Gemm") and not attribute(node, "transB")):
+        codes = codes.T
+    if is_op(node, "Gemm"):
+        node.attributes.add(ir.AttrInt64("transB", 1))
+    elif is_op(node, "MatMul"):
+        node.op_type = DENSE
+        total = sole_consumer(node.outputs[0])
+        if total is not None and is_op(total, "Add"):
+            term = _stored_bias(total.inputs[1])
+            if term is not None and term.shape == codes.shape[:1]:
+                bias_value = total.inputs[1]
+                redirect(total.outputs[0], node.outputs[0])
+    bias = _stored_bias(bias_value)
+    if bias is None:
+        bias = np.zeros(len(codes), np.int32 if is_op(decoder, "DequantizeLinear") else np.float32)
+    set_inputs(node, node.inputs[:1])
+    return QuantizedLayer(
+        codes=np.ascontiguousarray(codes, np.int8),
+        bits=unpacker.widths(operand(decoder, 0), len(codes)),
+        scale=scale.reshape(-1 if scale.size == len(codes) else ()),
+        bias=bias,
+        offset=None if offset is None else offset.ravel(),
+    )
+
+
+def _stored_bias(value: ir.Value | None) -> np.ndarray | None:
+    decoder = produced_by(value, "DequantizeLinear")
+    return constant(decoder.inputs[0] if decoder else value)
+
+
+def _read_activation(
+    editor: Editor, decoder: ir.Node, points: dict[ir.Value, ActivationGrid]
+) -> None:
+    """Replace Q → [Clip or Min] → DQ with a grid on the value that enters it."""
+    scale, zero = constant_input(decoder, 1), constant_input(decoder, 2)
+    if scale is None or zero is None or zero.dtype != np.uint8:
+        return
+    codes, top = operand(decoder, 0), np.full(scale.shape, 255)
+    if limiter := produced_by(codes, "Clip", "Min"):
+        codes, top = operand(limiter, 0), np.asarray(constant(limiter.inputs[-1]))
+    if (stored := constant(codes)) is not None and scale.ndim == 0:
+        point = editor.constant(scale * (stored.astype(np.float32) - zero))
+    elif quantizer := produced_by(codes, "QuantizeLinear"):
+        point = operand(quantizer, 0)
+        if point in points or point.producer() is None or sole_consumer(point) is None:
+            point = editor.op("Identity", point)
+    else:
+        return
+    redirect(decoder.outputs[0], point, but=codes.producer())
+    bits = np.asarray(np.ceil(np.log2(top + 1.0)), np.uint8)
+    points[point] = ActivationGrid(scale.reshape(top.shape), zero.reshape(top.shape), bits)

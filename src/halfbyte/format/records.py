@@ -1,0 +1,80 @@
+"""What a quantized network consists of."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+# An operator that exists only in memory: y = x·Wᵀ + b on the last axis of an input of any rank.
+# Files hold it as MatMul and Add.
+DENSE = "Dense"
+LAYER_OPERATORS = ("Conv", "Gemm", DENSE)
+
+
+@dataclass(frozen=True)
+class ActivationGrid:
+    """x = scale · (code − zero_point), with codes from 0 to 2^bits − 1.
+
+    The fields are scalars, or have the shape [channels, 1, ...] to broadcast along axis 1.
+    """
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+    bits: np.ndarray
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.scale.ndim == 0
+
+    @property
+    def top_code(self) -> np.ndarray:
+        return np.asarray(2 ** self.bits.astype(np.int32) - 1, np.uint8)
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """weight = scale · codes + offset, by output channel (axis 0 of `codes`).
+
+    An int32 bias is in units of input scale × weight scale, which integer kernels need; a layer
+    with a float32 bias runs in float. The factors say how the layer's channels differ from the
+    float model's: each is the float one divided by factor / 255.
+    """
+
+    codes: np.ndarray
+    bits: np.ndarray
+    scale: np.ndarray
+    bias: np.ndarray
+    offset: np.ndarray | None = None
+    input_factors: np.ndarray | None = None
+    output_factors: np.ndarray | None = None
+
+    @property
+    def integer(self) -> bool:
+        return self.bias.dtype == np.int32
+
+    @property
+    def weight_bytes(self) -> int:
+        return -(-int(self.bits.sum(dtype=np.int64)) * self.codes[0].size // 8)
+
+    def by_channel(self, values: np.ndarray) -> np.ndarray:
+        """Shape one value per output channel to broadcast against the codes."""
+        return values.reshape(-1, *[1] * (self.codes.ndim - 1))
+
+    def weight(self) -> np.ndarray:
+        weight = self.codes * self.by_channel(self.scale)
+        return weight if self.offset is None else weight + self.by_channel(self.offset)
+
+
+@dataclass
+class Quantization:
+    """A graph without quantization operators, and the records that apply to it.
+
+    `layers` is keyed by node name and replaces that node's weight and bias. `activations` is keyed
+    by value name. `notes` is the file's metadata.
+    """
+
+    model: ir.Model
+    layers: dict[str, QuantizedLayer] = field(default_factory=dict)
+    activations: dict[str, ActivationGrid] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)

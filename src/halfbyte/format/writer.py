@@ -1,0 +1,175 @@
+"""Write records as standard ONNX, in the forms that get integer kernels."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+
+from halfbyte.format import metadata, packing
+from halfbyte.format.nodes import (
+    Editor,
+    clamp_bounds,
+    constant,
+    is_op,
+    name_of,
+    operand,
+    produced_by,
+    redirect,
+    set_inputs,
+    sole_consumer,
+)
+from halfbyte.format.records import DENSE, ActivationGrid, Quantization, QuantizedLayer
+
+OPSET = 21  # The first with int4.
+
+
+def write(quantization: Quantization, packed: bool = True) -> onnx.ModelProto:
+    """Return the ONNX form. Without `packed`, every weight is a plain int8 constant."""
+    model = quantization.model.clone()
+    graph, layers = model.graph, quantization.layers
+    editor = Editor(graph)
+    values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+    points = {values[name]: grid for name, grid in quantization.activations.items()}
+    sources = {value: _source(value, grid, points) for value, grid in points.items()}
+    codes = packing.pack(editor, layers) if packed else {}
+    for node in list(graph):
+        if layer := layers.get(name_of(node)):
+            _write_layer(
+                editor, node, layer, codes.get(name_of(node)), points.get(operand(node, 0))
+            )
+    for value, grid in points.items():
+        _write_activation(editor, value, sources[value], grid)
+    for node in list(graph):
+        if is_op(node, DENSE):
+            _expand_dense(editor, node)
+    graph.sort()
+    RemoveUnusedNodesPass()(model)
+    for node in list(graph):
+        if is_op(node, "Conv", "ConvTranspose", "Gemm"):
+            _keep_float_weights(editor, node)
+    graph.sort()
+    _shorten(model)
+
+    model.ir_version = onnx.helper.find_min_ir_version_for(
+        [onnx.helper.make_opsetid("", model.opset_imports[""])]
+    )
+    model.producer_name, model.producer_version = "halfbyte", None
+    model.metadata_props[metadata.NOTES_KEY] = metadata.encode_notes(quantization.notes)
+    if any(layer.output_factors is not None for layer in layers.values()):
+        model.metadata_props[metadata.FACTORS_KEY] = metadata.encode_factors(layers)
+    proto = ir.to_proto(model)
+    del proto.graph.value_info[:]  # Runtimes infer shapes again.
+    return proto
+
+
+def _write_layer(
+    editor: Editor,
+    node: ir.Node,
+    layer: QuantizedLayer,
+    packed: ir.Value | None,
+    input_grid: ActivationGrid | None,
+) -> None:
+    transposed = is_op(node, DENSE)  # MatMul takes [inputs, outputs].
+    if packed is None:
+        codes = editor.constant(np.ascontiguousarray(layer.codes.T) if transposed else layer.codes)
+    else:
+        codes = editor.op("Transpose", packed, perm=[1, 0]) if transposed else packed
+    bias = editor.constant(layer.bias)
+    if layer.integer:
+        assert input_grid is not None
+        scale = editor.constant(layer.scale)
+        zeros = editor.shared_constant(np.zeros(layer.scale.shape, np.int8))
+        weight = editor.op("DequantizeLinear", codes, scale, zeros, axis=int(transposed))
+        if packed is None:
+            bias_scale = editor.constant(input_grid.scale * layer.scale)
+        else:  # Folded at load, which saves four bytes a channel.
+            bias_scale = editor.op("Mul", editor.shared_constant(input_grid.scale), scale)
+        bias = editor.op("DequantizeLinear", bias, bias_scale, axis=0)
+    else:
+        weight = editor.op("Cast", codes, to=ir.DataType.FLOAT)
+        for op_type, term in (("Mul", layer.scale), ("Add", layer.offset)):
+            if term is not None:
+                shaped = term if transposed else layer.by_channel(term)
+                weight = editor.op(op_type, weight, editor.constant(shaped))
+    set_inputs(node, [node.inputs[0], weight, bias])
+
+
+def _source(
+    value: ir.Value, grid: ActivationGrid, points: dict[ir.Value, ActivationGrid]
+) -> ir.Node | None:
+    """Return the node before `value` that quantizing makes needless, if there is one.
+
+    Integer kernels want Q straight after Conv, and Q saturates as Relu and Clip do.
+    """
+    node = value.producer()
+    if is_op(node, "Identity"):
+        return node
+    if node is None or (bounds := clamp_bounds(node)) is None or operand(node, 0) in points:
+        return None
+    steps = grid.top_code.astype(np.float32) - grid.zero_point
+    least, most = -(grid.scale * grid.zero_point).max(), (grid.scale * steps).max()
+    return node if bounds[0] <= least and most <= bounds[1] * (1 + 1e-6) else None
+
+
+def _write_activation(
+    editor: Editor, value: ir.Value, skipped: ir.Node | None, grid: ActivationGrid
+) -> None:
+    scale, zero = (
+        editor.shared_constant(field if grid.per_tensor else field.ravel())
+        for field in (grid.scale, grid.zero_point)
+    )
+    if (array := constant(value)) is not None:
+        codes = editor.constant((np.rint(array / grid.scale) + grid.zero_point).astype(np.uint8))
+    else:
+        codes = editor.op("QuantizeLinear", skipped.inputs[0] if skipped else value, scale, zero)
+    quantizer = codes.producer()
+    if (grid.bits < 8).any():
+        top = editor.shared_constant(grid.top_code)
+        if grid.per_tensor:
+            codes = editor.op("Clip", codes, editor.shared_constant(np.uint8(0)), top)
+        else:
+            codes = editor.op("Min", codes, top)
+    redirect(value, editor.op("DequantizeLinear", codes, scale, zero), but=quantizer)
+
+
+def _expand_dense(editor: Editor, node: ir.Node) -> None:
+    source, weight, bias = node.inputs
+    if (array := constant(weight)) is not None:
+        weight = editor.constant(np.ascontiguousarray(array.T))
+    node.op_type = "MatMul"
+    set_inputs(node, [source, weight])
+    total = editor.node("Add", node.outputs[0], bias)
+    redirect(node.outputs[0], total.outputs[0], but=total)
+
+
+def _keep_float_weights(editor: Editor, node: ir.Node) -> None:
+    """Stop ONNX Runtime from rounding float weights to int8 at load.
+
+    It does that to a layer between a DequantizeLinear and a QuantizeLinear. A Sum of one term after
+    the layer breaks the pattern.
+    """
+    source, weight = (produced_by(value, "DequantizeLinear") for value in node.inputs[:2])
+    reader = sole_consumer(node.outputs[0])
+    if source and not weight and is_op(reader, "QuantizeLinear", "Relu", "Clip"):
+        barrier = editor.node("Sum", node.outputs[0])
+        redirect(node.outputs[0], barrier.outputs[0], but=barrier)
+
+
+def _shorten(model: ir.Model) -> None:
+    """Drop the names that nobody reads. In a small model they outweigh the weights."""
+    ClearMetadataAndDocStringPass()(model)
+    graph = model.graph
+    for node in graph:
+        named = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+        if not named and not name_of(node).startswith(packing.STREAM_PREFIX):
+            node.name = None
+    made = [value for node in graph for value in node.outputs if value.name]
+    inner = [
+        value
+        for value in (*graph.initializers.values(), *made)
+        if not value.is_graph_output() and not value.is_graph_input()
+    ]
+    taken = set(ir.convenience.create_value_mapping(graph)) - {value.name for value in inner}
+    short = (np.base_repr(number, 36) for number in range(len(inner) + len(taken)))
+    names = [name for name in short if name not in taken]
+    ir.convenience.rename_values(inner, names[: len(inner)])

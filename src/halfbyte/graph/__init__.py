@@ -1,0 +1,1 @@
+"""Read and tidy a float model, find its layers, and run it in pieces."""

@@ -1,0 +1,102 @@
+"""A layer seen as a matrix product: rows of input patches times a weight matrix per group."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from halfbyte.format.nodes import attribute, constant, name_of, operand
+from halfbyte.format.records import DENSE
+from halfbyte.graph.operators import pad, padding, window
+
+
+def as_rows(x: Tensor, axis: int | None) -> Tensor:
+    """Return [positions, channels]. A tensor with no known channel axis is one channel."""
+    return x.reshape(-1, 1) if axis is None else x.movedim(axis, -1).reshape(-1, x.shape[axis])
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A node in the form that `tidy` leaves."""
+
+    node: ir.Node
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def input(self) -> ir.Value:
+        return operand(self.node, 0)
+
+    @property
+    def output(self) -> ir.Value:
+        return self.node.outputs[0]
+
+    @property
+    def weight(self) -> np.ndarray:
+        return np.asarray(constant(self.node.inputs[1]))
+
+    @property
+    def bias(self) -> np.ndarray:
+        return np.asarray(constant(self.node.inputs[2]))
+
+    @property
+    def axis(self) -> int:
+        """The channel axis of both input and output."""
+        return -1 if self.node.op_type == DENSE else 1
+
+    @property
+    def groups(self) -> int:
+        return int(attribute(self.node, "group", 1))
+
+    @property
+    def channels(self) -> int:
+        return len(self.weight)
+
+    @property
+    def fan_in(self) -> int:
+        return int(self.weight[0].size)
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return self.weight.shape[2:]
+
+    @property
+    def suits_winograd(self) -> bool:
+        """Whether this is a dense 3×3 convolution of stride 1."""
+        steps = window(self.node, "strides", 2) + window(self.node, "dilations", 2)
+        return self.kernel == (3, 3) and self.groups == 1 and max(steps) == 1
+
+    def to_matrix(self, weight: Tensor) -> Tensor:
+        """Return [groups, outputs, inputs], with columns in the order of `patches`."""
+        return weight.movedim(1, -1).reshape(self.groups, -1, self.fan_in)
+
+    def from_matrix(self, matrix: Tensor) -> Tensor:
+        return matrix.reshape(self.channels, *self.kernel, -1).movedim(-1, 1)
+
+    def patches(self, x: Tensor, positions: Tensor, fill: float = 0) -> Tensor:
+        """Return the input under the given rows of the output, as [groups, rows, inputs]."""
+        if not self.kernel:
+            return as_rows(x, self.axis)[positions][None]
+        rank = len(self.kernel)
+        pairs = padding(self.node, x.shape[2:], self.kernel)
+        x = x.movedim(1, -1)
+        if any(map(any, pairs)):
+            x = pad(x, [*pairs, (0, 0)], fill)
+        # Number the padded positions, then slide the window over the numbers.
+        index = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(x.shape[:-1])
+        strides, dilations = (
+            window(self.node, "strides", rank),
+            window(self.node, "dilations", rank),
+        )
+        for axis, size in enumerate(self.kernel):
+            span = (size - 1) * dilations[axis] + 1
+            index = index.unfold(axis + 1, span, strides[axis])[..., :: dilations[axis]]
+        taps = index[torch.unravel_index(positions, index.shape[: rank + 1])].ravel()
+        picked = x.reshape(-1, x.shape[-1]).index_select(0, taps)
+        by_group = picked.view(len(positions), math.prod(self.kernel), self.groups, -1)
+        return by_group.permute(2, 0, 1, 3).reshape(self.groups, len(positions), self.fan_in)

@@ -1,0 +1,194 @@
+"""ONNX operators in torch. One that is missing here, or returns None, runs in ONNX Runtime."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from halfbyte.format.nodes import attribute
+from halfbyte.format.records import DENSE
+
+
+def window(node: ir.Node, name: str, rank: int) -> list[int]:
+    """Return the strides or dilations of a convolution or pooling node."""
+    return list(attribute(node, name, [1] * rank))
+
+
+def padding(node: ir.Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the padding before and after each spatial axis."""
+    rank, mode = len(kernel), attribute(node, "auto_pad", "NOTSET")
+    if not mode.startswith("SAME"):
+        pads = attribute(node, "pads", [0] * 2 * rank)
+        return list(zip(pads[:rank], pads[rank:], strict=True))
+    pairs = []
+    steps = zip(window(node, "strides", rank), window(node, "dilations", rank), strict=True)
+    for size, width, (stride, dilation) in zip(sizes, kernel, steps, strict=True):
+        total = max(0, (math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size)
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        pairs.append((before, total - before))
+    return pairs
+
+
+def pad(x: Tensor, pairs: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
+    """Pad the last axes of `x`."""
+    return functional.pad(x, [side for pair in reversed(pairs) for side in pair], value=value)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """Return `x` in the memory layout that convolves fastest and makes each position one row."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def _conv(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    rank = weight.ndim - 2
+    pairs = padding(node, x.shape[2:], weight.shape[2:])
+    if any(before != after for before, after in pairs):
+        x, pairs = pad(x, pairs), [(0, 0)] * rank
+    strides, dilations = window(node, "strides", rank), window(node, "dilations", rank)
+    convolve = getattr(functional, f"conv{rank}d")
+    sides = [before for before, _ in pairs]
+    groups = attribute(node, "group", 1)
+    return convolve(channels_last(x), weight, bias, strides, sides, dilations, groups)
+
+
+def _pool(node: ir.Node, x: Tensor) -> Tensor | None:
+    kernel = attribute(node, "kernel_shape")
+    rank = len(kernel)
+    pairs, strides = padding(node, x.shape[2:], kernel), window(node, "strides", rank)
+    native = all(a == b and 2 * a <= size for (a, b), size in zip(pairs, kernel, strict=True))
+    ceil, sides = bool(attribute(node, "ceil_mode")), [before for before, _ in pairs]
+    if len(node.outputs) > 1 or max(window(node, "dilations", rank)) > 1:
+        return None
+    if node.op_type == "AveragePool":
+        counted = bool(attribute(node, "count_include_pad"))
+        average = getattr(functional, f"avg_pool{rank}d")
+        return average(x, kernel, strides, sides, ceil, counted) if native else None
+    if not native:
+        if ceil:
+            return None
+        x, sides = pad(x, pairs, -math.inf), [0] * rank
+    return getattr(functional, f"max_pool{rank}d")(x, kernel, strides, sides, ceil_mode=ceil)
+
+
+def _gemm(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    plain = set(node.attributes) == {"transB"} and attribute(node, "transB")
+    return functional.linear(x, weight, bias) if plain else None
+
+
+def _clip(node: ir.Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Any:
+    if not x.is_floating_point():
+        return None
+    least, most = (
+        -math.inf if low is None else low.item(),
+        math.inf if high is None else high.item(),
+    )
+    return functional.hardtanh(x, least, most)
+
+
+def _hard_sigmoid(node: ir.Node, x: Tensor) -> Tensor:
+    line = x * attribute(node, "alpha", 0.2) + attribute(node, "beta", 0.5)
+    return functional.hardtanh(line, 0, 1)
+
+
+def _reshape(node: ir.Node, x: Tensor, shape: Tensor) -> Tensor:
+    copy = not attribute(node, "allowzero")
+    return x.reshape([x.shape[i] if copy and not n else n for i, n in enumerate(shape.tolist())])
+
+
+def _flatten(node: ir.Node, x: Tensor) -> Tensor:
+    axis = attribute(node, "axis", 1)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _unsqueeze(node: ir.Node, x: Tensor, axes: Tensor) -> Tensor:
+    rank = x.ndim + axes.numel()
+    for axis in sorted(axis % rank for axis in axes.ravel().tolist()):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _gather(node: ir.Node, x: Tensor, index: Tensor) -> Tensor:
+    axis = attribute(node, "axis", 0) % x.ndim
+    picked = x.index_select(axis, index.ravel() % x.shape[axis])
+    return picked.reshape(x.shape[:axis] + index.shape + x.shape[axis + 1 :])
+
+
+def _slice(node: ir.Node, x: Tensor, *bounds: Tensor | None) -> Tensor | None:
+    starts, ends, axes, steps = (
+        None if b is None else b.tolist() for b in (*bounds, None, None)[:4]
+    )
+    assert starts is not None and ends is not None
+    index = [slice(None)] * x.ndim
+    for i, axis in enumerate(axes or range(len(starts))):
+        index[axis] = slice(starts[i], min(ends[i], x.shape[axis]), steps[i] if steps else 1)
+    return None if steps and min(steps) < 0 else x[tuple(index)]
+
+
+def _split(node: ir.Node, x: Tensor, sizes: Tensor | None = None) -> Sequence[Tensor]:
+    axis = attribute(node, "axis", 0)
+    return x.split(
+        -(-x.shape[axis] // len(node.outputs)) if sizes is None else sizes.tolist(), axis
+    )
+
+
+def _mean(node: ir.Node, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
+    if axes is None or not axes.numel() or not x.is_floating_point():
+        return None
+    return x.mean(axes.tolist(), bool(attribute(node, "keepdims", 1)))
+
+
+def _batch_norm(node: ir.Node, x: Tensor, *terms: Tensor) -> Tensor:
+    gamma, beta, mean, variance = terms
+    return functional.batch_norm(
+        x, mean, variance, gamma, beta, eps=attribute(node, "epsilon", 1e-5)
+    )
+
+
+def _layer_norm(node: ir.Node, x: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Any:
+    shape = x.shape[attribute(node, "axis", -1) :]
+    if len(node.outputs) > 1 or gamma.shape != shape:
+        return None
+    return functional.layer_norm(x, shape, gamma, beta, attribute(node, "epsilon", 1e-5))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": lambda node, a, b: a + b,
+    "AveragePool": _pool,
+    "BatchNormalization": _batch_norm,
+    "Clip": _clip,
+    "Concat": lambda node, *parts: torch.cat(parts, attribute(node, "axis")),
+    "Conv": _conv,
+    DENSE: lambda node, x, weight, bias: functional.linear(x, weight, bias),
+    "Div": lambda node, a, b: a / b if a.is_floating_point() else None,
+    "Erf": lambda node, x: x.erf(),
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Gelu": lambda node, x: functional.gelu(x, approximate=attribute(node, "approximate", "none")),
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda node, x: x.mean(tuple(range(2, x.ndim)), keepdim=True),
+    "HardSigmoid": _hard_sigmoid,
+    "Identity": lambda node, x: x.view_as(x),  # A view, to have a gradient of its own.
+    "LayerNormalization": _layer_norm,
+    "LeakyRelu": lambda node, x: functional.leaky_relu(x, attribute(node, "alpha", 0.01)),
+    "LogSoftmax": lambda node, x: x.log_softmax(attribute(node, "axis", -1)),
+    "MatMul": lambda node, a, b: a @ b,
+    "MaxPool": _pool,
+    "Mul": lambda node, a, b: a * b,
+    "PRelu": lambda node, x, slope: torch.where(x < 0, x * slope, x),
+    "ReduceMean": _mean,
+    "Relu": lambda node, x: x.relu(),
+    "Reshape": _reshape,
+    "Sigmoid": lambda node, x: x.sigmoid(),
+    "Slice": _slice,
+    "Softmax": lambda node, x: x.softmax(attribute(node, "axis", -1)),
+    "Split": _split,
+    "Squeeze": lambda node, x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "Sub": lambda node, a, b: a - b,
+    "Tanh": lambda node, x: x.tanh(),
+    "Transpose": lambda node, x: x.permute(attribute(node, "perm", [*range(x.ndim)][::-1])),
+    "Unsqueeze": _unsqueeze,
+}

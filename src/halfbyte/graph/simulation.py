@@ -1,0 +1,103 @@
+"""Run a quantized network in torch: whole, or one layer at a time over many batches."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from halfbyte.format.nodes import name_of
+from halfbyte.format.records import ActivationGrid, Quantization
+from halfbyte.graph.executor import Executor, Tensors, ancestors, as_tensor, reads
+from halfbyte.graph.operators import channels_last
+from halfbyte.grid import Grid
+from halfbyte.runtime import Feeds
+from halfbyte.storage import Budget, Shelf
+
+
+def grid_record(grid: Grid) -> ActivationGrid:
+    bits = torch.log2(grid.high - grid.low + 1).round()
+    scale, zero, bits = (x.numpy(force=True) for x in (grid.scale, -grid.low, bits))
+    return ActivationGrid(scale, zero.astype(np.uint8), bits.astype(np.uint8))
+
+
+def record_grid(record: ActivationGrid, device: torch.device) -> Grid:
+    low = -as_tensor(record.zero_point, device).float()
+    return Grid(as_tensor(record.scale, device), low, low + as_tensor(record.top_code, device))
+
+
+class Simulation:
+    """Computes what the written file should. Layers that have no record yet run in float."""
+
+    def __init__(self, quantization: Quantization, device: torch.device) -> None:
+        self.quantization, self.device = quantization, device
+        self.graph = quantization.model.graph
+        self.grids = {
+            name: record_grid(record, device) for name, record in quantization.activations.items()
+        }
+        self._executor = Executor(quantization.model, device)
+
+    def run(self, feeds: Feeds) -> list[np.ndarray]:
+        names = [name_of(value) for value in self.graph.outputs]
+        tensors = {name: as_tensor(array, self.device) for name, array in feeds.items()}
+        outputs = self.run_nodes(tensors, names, list(self.graph))
+        return [np.atleast_1d(outputs[name].numpy(force=True)) for name in names]
+
+    def run_nodes(self, feeds: Tensors, wanted: list[str], nodes: list[ir.Node]) -> Tensors:
+        for node in nodes:
+            name = name_of(node)
+            if name in self.quantization.layers and name not in self._executor.parameters:
+                self._executor.parameters[name] = self._parameters(node)
+        return self._executor.run(feeds, wanted, self._snap, nodes)
+
+    def _parameters(self, node: ir.Node) -> tuple[Tensor, Tensor]:
+        layer = self.quantization.layers[name_of(node)]
+        bias = layer.bias.astype(np.float32)
+        if layer.integer:
+            bias *= self.quantization.activations[name_of(node.inputs[0])].scale * layer.scale
+        return channels_last(as_tensor(layer.weight(), self.device)), as_tensor(bias, self.device)
+
+    def _snap(self, name: str, tensor: Tensor) -> Tensor:
+        return self.grids[name].snap(tensor) if name in self.grids else tensor
+
+
+class Frontier:
+    """For every batch, the values that the rest of the graph still needs, as uint8 if quantized."""
+
+    def __init__(self, simulation: Simulation, batches: Iterable[Feeds], budget: Budget) -> None:
+        self._simulation, self._budget = simulation, budget
+        self._pending = list(simulation.graph)
+        self._shelves = {name_of(value): Shelf(budget) for value in simulation.graph.inputs}
+        self._count = 0
+        for feeds in batches:
+            self._count += 1
+            for name, array in feeds.items():
+                self._shelves[name].append(array)
+
+    def advance(self, target: ir.Value) -> Iterator[Tensor]:
+        """Compute as far as `target`, and yield it for each batch as it is stored."""
+        needed = ancestors([target], self._shelves)
+        nodes = [node for node in self._pending if node in needed]
+        self._pending = [node for node in self._pending if node not in needed]
+        live = {name_of(value) for node in self._pending for value in reads(node)}
+        read = {name_of(value) for node in nodes for value in reads(node)}
+        made = [name_of(value) for node in nodes for value in node.outputs if value.name in live]
+        old, new = self._shelves, {name: Shelf(self._budget) for name in made}
+        self._shelves = {name: shelf for name, shelf in old.items() if name in live} | new
+        for index in range(self._count):
+            feeds = {name: self._decode(name, old[name][index]) for name in old if name in read}
+            for name, tensor in self._simulation.run_nodes(feeds, made, nodes).items():
+                new[name].append(self._encode(name, tensor))
+            yield as_tensor(self._shelves[name_of(target)][index], self._simulation.device)
+
+    def _encode(self, name: str, tensor: Tensor) -> np.ndarray:
+        if grid := self._simulation.grids.get(name):
+            tensor = grid.steps(tensor).sub_(grid.low).to(torch.uint8)
+        return tensor.numpy(force=True)
+
+    def _decode(self, name: str, array: np.ndarray) -> Tensor:
+        tensor = as_tensor(array, self._simulation.device)
+        if grid := self._simulation.grids.get(name):
+            return tensor.float().add_(grid.low).mul_(grid.scale)
+        return tensor

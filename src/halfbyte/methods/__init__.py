@@ -1,0 +1,1 @@
+"""The arithmetic: tensors in, tensors out. docs/methods.md derives it."""

@@ -1,0 +1,67 @@
+"""Analytical clipping for integer quantization (Banner et al., 2019)."""
+
+import math
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from halfbyte.grid import Grid
+
+Distribution = Literal["laplace", "gauss"]
+
+
+def expected_error(alpha: float, bits: int, distribution: Distribution) -> float:
+    """Return the mean squared error of 2^bits bins on [−α, α], for b = 1 or σ = 1."""
+    rounding = alpha**2 / (3 * 4**bits)
+    if distribution == "laplace":
+        return 2 * math.exp(-alpha) + rounding
+    density = math.sqrt(2 / math.pi) * math.exp(-(alpha**2) / 2)
+    return (alpha**2 + 1) * math.erfc(alpha / math.sqrt(2)) - alpha * density + rounding
+
+
+@cache
+def optimal_alpha(bits: int, distribution: Distribution = "laplace", relu: bool = False) -> float:
+    """Return the α that minimises `expected_error`, in units of b or σ.
+
+    With a fused ReLU all bins lie on [0, α], which is as fine as one more bit on [−α, α].
+    """
+    low, high = 0.0, 32.0
+    while high - low > 1e-7:  # The error is convex in α, so a ternary search finds the minimum.
+        left, right = (2 * low + high) / 3, (low + 2 * high) / 3
+        errors = [expected_error(alpha, bits + relu, distribution) for alpha in (left, right)]
+        low, high = (low, right) if errors[0] < errors[1] else (left, high)
+    return low
+
+
+def aciq_range(
+    values: Tensor,
+    bits: Tensor | int,
+    distribution: Distribution | None = None,
+    relu: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return the ends of the range to clip to, fitted along the last axis of `values`.
+
+    Pass a flat tensor for one range, or [channels, samples] for one per channel; `bits` may then
+    differ by channel. With `relu`, `values` are those before the ReLU and the range starts at 0.
+    With no `distribution`, the one that quantizes the whole tensor with less error is used.
+    """
+    bits = torch.as_tensor(bits, device=values.device).expand(values.shape[:-1])
+    if distribution is None:
+        rectified = values.relu() if relu else values
+
+        def error(ends: tuple[Tensor, Tensor]) -> float:
+            grid = Grid.spanning(ends[0][..., None], ends[1][..., None], bits[..., None])
+            return (grid.snap(rectified) - rectified).square().sum().item()
+
+        fits = aciq_range(values, bits, "laplace", relu), aciq_range(values, bits, "gauss", relu)
+        return min(fits, key=error)
+    mean = values.mean(-1)
+    deviation = (values - mean[..., None]).abs()
+    spread = deviation.mean(-1) if distribution == "laplace" else deviation.square().mean(-1).sqrt()
+    constants = [optimal_alpha(width, distribution, relu) for width in range(int(bits.max()) + 1)]
+    alpha = torch.tensor(constants).to(values)[bits.long()] * spread
+    if relu:
+        return torch.zeros_like(mean), mean.clamp(min=0) + alpha
+    return mean - alpha, mean + alpha

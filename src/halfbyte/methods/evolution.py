@@ -1,0 +1,76 @@
+"""Evolve each output channel's codes on the layer's exact error.
+
+The error of a channel is f(q) = (q − t)·H·(q − t)ᵀ, for codes q and ideal codes t. With the
+gradient g = (q − t)·H kept, moving weights i and j by a and b changes it by exactly
+2a·g_i + 2b·g_j + a²·H_ii + b²·H_jj + 2ab·H_ij. Only a mutation that survives costs O(inputs).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfbyte.grid import Grid, as_array
+from halfbyte.jit import in_threads, kernel
+
+_PARTNERS = 8
+
+
+def evolve_codes(
+    codes: Tensor, gradient: Tensor, hessian: Tensor, grid: Grid, mutations: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Try `mutations` on each channel of [groups, outputs, inputs]; return codes and gradient.
+
+    A mutation moves one weight a step, or two whose inputs are strongly correlated. Every channel
+    has its own random stream, so the result does not depend on the number of threads.
+    """
+    groups, outputs, inputs = codes.shape
+    deviation = hessian.diagonal(dim1=1, dim2=2).sqrt()
+    likeness = hessian.abs().div_(deviation[:, None])
+    # An input is most like itself, and being its own partner means that it moves alone.
+    partners = likeness.topk(min(_PARTNERS, inputs), sorted=False).indices
+    state = as_array(codes).copy(), as_array(gradient).copy()
+    fixed = (hessian, deviation.square(), hessian.take_along_dim(partners, 2))
+    limits = as_array(grid.low[..., 0]), as_array(grid.high[..., 0])
+    seeds = np.random.SeedSequence(seed).generate_state(groups * outputs, np.uint64)
+    arguments = (*state, *map(as_array, fixed), partners.int().numpy(force=True), *limits, seeds)
+    in_threads(_evolve, groups * outputs, torch.get_num_threads(), *arguments, mutations)
+    return torch.from_numpy(state[0]).to(codes), torch.from_numpy(state[1]).to(codes)
+
+
+@kernel
+def _evolve(
+    start: int,
+    stop: int,
+    codes: np.ndarray,
+    gradients: np.ndarray,
+    hessian: np.ndarray,
+    diagonals: np.ndarray,
+    couplings: np.ndarray,
+    partners: np.ndarray,
+    lows: np.ndarray,
+    highs: np.ndarray,
+    seeds: np.ndarray,
+    mutations: int,
+) -> None:
+    _, outputs, inputs = codes.shape
+    one, zero = np.float32(1), np.float32(0)
+    for channel in range(start, stop):
+        group, row = divmod(channel, outputs)
+        q, g, diagonal = codes[group, row], gradients[group, row], diagonals[group]
+        low, high, state = lows[group, row], highs[group, row], seeds[channel]
+        for _ in range(mutations):
+            state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+            i = np.int64(state >> np.uint64(40)) * inputs >> 24
+            pick = (np.int64(state >> np.uint64(24)) & 0xFFFF) * partners.shape[2] >> 16
+            j, coupling = partners[group, i, pick], couplings[group, i, pick]
+            # The first weight goes downhill, and its partner goes downhill from there.
+            a = -one if g[i] > 0 else one
+            slope = g[j] + a * coupling
+            b = zero if j == i else -one if slope > 0 else one
+            change = 2 * a * g[i] + diagonal[i] + 2 * b * slope + b * b * diagonal[j]
+            if change < -1e-5 * diagonal[i] and low <= q[i] + a <= high and low <= q[j] + b <= high:
+                q[i] += a
+                q[j] += b
+                first, second = hessian[group, i], hessian[group, j]
+                for k in range(inputs):
+                    g[k] += a * first[k] + b * second[k]

@@ -1,0 +1,55 @@
+"""How much an error inside the network costs at its output, to second order.
+
+For a random output direction v whose covariance is the output's Fisher information, the gradient
+g = ∂(v·y)/∂x has E[(g·δ)²] = 2·KL for a small change δ of x.
+"""
+
+import torch
+from torch import Tensor
+
+from halfbyte.methods.ranges import Summary
+
+# Calibration images are often ones that the model has memorised. Softening its confidence brings
+# their Fisher information closer to that of unseen ones.
+TEMPERATURE = 1.5
+_ISOTROPIC_SHARE = 0.05
+_WIDEST_COVARIANCE = 4096
+
+
+def probe_loss(output: Tensor, generator: torch.Generator) -> Tensor:
+    """Return v·y: by KL for class scores, and by error relative to the variance for the rest."""
+    noise = torch.randn(output.shape, generator=generator).to(output)
+    if output.ndim < 2 or output.shape[1] < 2 or output[0].numel() != output.shape[1]:
+        size = output[0].numel() if output.ndim else 1
+        spread = output.detach().std(correction=0) if size > 1 else output.detach().abs().mean()
+        return (noise * output).sum() / (spread * size**0.5 + 1e-12)
+    if output.min() >= 0 and (output.sum(1) - 1).abs().max() < 1e-2:
+        output = (output + 1e-30).log()
+    chances = (output.detach() / TEMPERATURE).softmax(1)
+    chances = chances.lerp(torch.full_like(chances, 1 / output.shape[1]), _ISOTROPIC_SHARE)
+    direction = chances.sqrt() * noise
+    return ((direction - chances * direction.sum(1, keepdim=True)) * output).sum()
+
+
+def innovation(summary: Summary, kernel: tuple[int, ...], groups: int) -> Tensor:
+    """Return by input channel the variance that a weight's rounding error meets.
+
+    Error feedback cancels what other inputs predict: other channels of the group, and neighbouring
+    positions, taken as a first-order process along each axis.
+    """
+    centred = summary.values - summary.values.mean(1, keepdim=True)
+    channels, sampled = centred.shape
+    variance = centred.square().mean(1)
+    share = 1.0
+    for size in kernel:
+        share *= (1 + (size - 1) * (1 - summary.smoothness**2)) / size
+    width = min(channels // groups, sampled // 2)
+    if 1 < width <= _WIDEST_COVARIANCE:
+        awake = variance[:width] > 0
+        unit = torch.nn.functional.normalize(centred[:width][awake], dim=1)
+        correlation = unit @ unit.T + 0.01 * torch.eye(len(unit), device=unit.device)
+        # Regression on j channels explains j of the sample's degrees of freedom by chance.
+        freedom = 1 - torch.arange(len(unit), device=unit.device) / sampled
+        pivots = torch.linalg.cholesky(correlation).diagonal().square() / freedom
+        share *= float(pivots.mean().nan_to_num(1).clamp(max=1))
+    return variance * share

@@ -1,0 +1,115 @@
+"""Accuracy, and distance between two models' outputs, gathered batch by batch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from halfbyte.errors import HalfbyteError
+
+_EXACT_DB = 200.0
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A figure is None where it does not apply. Percentages run to 100.
+
+    `kl` is the mean KL(reference ‖ model) of class scores in nats. `snr_db` is the lowest of the
+    outputs' signal-to-noise ratios, where the signal is the reference's variance.
+    """
+
+    samples: int
+    top1: float | None = None
+    reference_top1: float | None = None
+    agreement: float | None = None
+    kl: float | None = None
+    snr_db: float | None = None
+
+
+def class_count(outputs: Sequence[np.ndarray]) -> int | None:
+    """Return the number of classes, if the model's one output is a row of scores per sample."""
+    scores = outputs[0]
+    if len(outputs) == 1 and scores.ndim > 1 and scores.dtype.kind == "f" and scores.size:
+        width = max(scores.shape[1:])
+        return width if 1 < width == scores[0].size and scores.shape[1] == width else None
+    return None
+
+
+def are_probabilities(scores: np.ndarray) -> bool:
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=1e-2))
+
+
+def log_chances(scores: np.ndarray, probabilities: bool) -> np.ndarray:
+    """Return log-probabilities as [samples, classes]."""
+    logits = scores.reshape(len(scores), -1).astype(np.float64)
+    if probabilities:
+        logits = np.log(logits.clip(1e-12))
+    logits -= logits.max(1, keepdims=True)
+    return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+
+
+class Tally:
+    """Adds up `Scores` in constant memory."""
+
+    def __init__(self) -> None:
+        self._samples = 0
+        self._totals: dict[str, float] = defaultdict(float)
+        self._counts: dict[str, int] = defaultdict(int)
+        self._outputs: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
+
+    def add(
+        self,
+        count: int,
+        outputs: Sequence[np.ndarray],
+        reference: Sequence[np.ndarray] | None = None,
+        labels: np.ndarray | None = None,
+    ) -> None:
+        self._samples += count
+        classes = class_count(outputs)
+        if classes and labels is not None:
+            if labels.min() < 0 or labels.max() >= classes:
+                raise HalfbyteError(
+                    f"a label is outside 0..{classes - 1}, the model's classes; number them from 0"
+                )
+            self._mean("top1", 100.0 * (_choice(outputs) == labels))
+            if reference:
+                self._mean("reference_top1", 100.0 * (_choice(reference) == labels))
+        if reference is None:
+            return
+        if len(outputs) != len(reference) or (classes and classes != class_count(reference)):
+            raise HalfbyteError("the two models have different outputs; check the reference")
+        if classes:
+            probabilities = are_probabilities(reference[0])
+            p, q = (log_chances(side[0], probabilities) for side in (reference, outputs))
+            self._mean("kl", (np.exp(p) * (p - q)).sum(1))
+            self._mean("agreement", 100.0 * (_choice(outputs) == _choice(reference)))
+        for index, (got, wanted) in enumerate(zip(outputs, reference, strict=True)):
+            if got.shape == wanted.shape and wanted.dtype.kind == "f":
+                exact = wanted.astype(np.float64)
+                sums = exact.size, exact.sum(), np.square(exact).sum(), np.square(got - exact).sum()
+                self._outputs[index] += sums
+
+    def _mean(self, name: str, values: np.ndarray) -> None:
+        self._totals[name] += float(values.sum())
+        self._counts[name] += len(values)
+
+    def noise_shares(self) -> list[float]:
+        """Return each float output's squared error as a share of the reference's variance."""
+        shares = []
+        for size, total, energy, noise in self._outputs.values():
+            variance = energy - total**2 / max(size, 1)
+            signal = variance if variance > 1e-9 * energy else energy  # A constant has no variance.
+            shares.append(float(noise / (signal + 1e-30)) if math.isfinite(noise) else 1e30)
+        return shares
+
+    def scores(self) -> Scores:
+        means = {name: total / self._counts[name] for name, total in self._totals.items()}
+        if shares := self.noise_shares():
+            means["snr_db"] = min(-10 * math.log10(max(shares) + 1e-300), _EXACT_DB)
+        return Scores(self._samples, **means)
+
+
+def _choice(outputs: Sequence[np.ndarray]) -> np.ndarray:
+    return outputs[0].reshape(len(outputs[0]), -1).argmax(1)

@@ -1,0 +1,60 @@
+"""A quantized model as users hold it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from halfbyte.errors import HalfbyteError
+from halfbyte.files import PathLike, check_output, write_atomically
+from halfbyte.format.metadata import decode_notes
+from halfbyte.format.reader import read
+from halfbyte.format.records import QuantizedLayer
+from halfbyte.metrics import Scores
+from halfbyte.runtime import read_onnx
+
+
+@dataclass(frozen=True)
+class QuantizedModel:
+    """`content` is the ONNX file, and holds everything. `sources` are files never to overwrite."""
+
+    content: bytes = field(repr=False)
+    sources: tuple[Path, ...] = field(default=(), compare=False, repr=False)
+
+    def save(self, path: PathLike) -> None:
+        """Write the file, whole or not at all."""
+        check_output(path, self.sources)
+        write_atomically(path, self.content)
+
+    def to_onnx(self) -> onnx.ModelProto:
+        return onnx.load_from_string(self.content)
+
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """The file's metadata: format version, settings, preprocessing and closing check."""
+        return notes_of(self.to_onnx())
+
+    @cached_property
+    def layers(self) -> Mapping[str, QuantizedLayer]:
+        """The record of each quantized layer, by name."""
+        return read(self.to_onnx()).layers
+
+    @property
+    def distance(self) -> Scores:
+        """The distance from float that was measured when the model was made."""
+        return Scores(**self.notes["distance"])
+
+
+def notes_of(proto: onnx.ModelProto) -> dict[str, Any]:
+    return decode_notes({entry.key: entry.value for entry in proto.metadata_props})
+
+
+def load(path: PathLike) -> QuantizedModel:
+    """Open a file that halfbyte wrote."""
+    proto = read_onnx(path)
+    if not notes_of(proto):
+        raise HalfbyteError(f"{path} was not written by halfbyte; pass it to quantize first")
+    return QuantizedModel(proto.SerializeToString())

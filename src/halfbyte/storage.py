@@ -1,0 +1,79 @@
+"""Lists of arrays that stay in memory within a shared budget and go to disk beyond it."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from halfbyte.errors import HalfbyteError
+
+
+@dataclass
+class Budget:
+    """Bytes of memory that shelves may still take."""
+
+    free: int
+
+
+class _Spilled(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    axes: np.ndarray
+
+
+class Shelf:
+    """An append-only list of arrays. Dropping it returns its memory and its disk space."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._items: list[np.ndarray | _Spilled] = []
+        weakref.finalize(self, _refund, budget, self._items)
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - nameless, so a kill leaves nothing
+        weakref.finalize(self, file.close)
+        return file
+
+    def append(self, array: np.ndarray) -> None:
+        if array.nbytes <= self._budget.free or not array.nbytes:
+            self._budget.free -= array.nbytes
+            self._items.append(array)
+            return
+        # Write in memory order, so that a channels-last tensor comes back as one.
+        order = np.argsort([-stride for stride in array.strides], kind="stable")
+        stored = array.transpose(order)
+        try:
+            offset = self._file.seek(0, 2)
+            self._file.write(stored.ravel().data)
+            self._file.flush()
+        except OSError as error:
+            raise HalfbyteError(
+                f"cannot keep working data in {tempfile.gettempdir()}: {error.strerror}; "
+                "set TMPDIR to a larger disk or use fewer --samples"
+            ) from error
+        self._items.append(_Spilled(offset, stored.shape, array.dtype, np.argsort(order)))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        item = self._items[index]
+        if isinstance(item, np.ndarray):
+            return item
+        array = np.empty(item.shape, item.dtype)
+        self._file.seek(item.offset)
+        self._file.readinto(array.reshape(-1).data)  # type: ignore[attr-defined]
+        return array.transpose(item.axes)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self[index] for index in range(len(self)))
+
+
+def _refund(budget: Budget, items: list[np.ndarray | _Spilled]) -> None:
+    budget.free += sum(item.nbytes for item in items if isinstance(item, np.ndarray))

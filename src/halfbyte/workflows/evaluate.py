@@ -1,0 +1,85 @@
+"""Score a file in stock ONNX Runtime."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from halfbyte.data.preprocessing import Levels, Preprocessing, Size
+from halfbyte.data.sources import batches, read_samples
+from halfbyte.errors import HalfbyteError
+from halfbyte.metrics import Scores, Tally, class_count
+from halfbyte.progress import Tracker, untracked
+from halfbyte.runtime import Session, batch_length
+from halfbyte.workflows.settings import check_count
+from halfbyte.workflows.sources import check_data, open_model
+
+_BATCH_BYTES = 2 << 20
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    reference: Any = None,
+    *,
+    samples: int | None = None,
+    mean: Levels | None = None,
+    std: Levels | None = None,
+    resize: Size | None = None,
+    crop: Size | None = None,
+    bgr: bool | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: Tracker = untracked,
+) -> Scores:
+    """Return top-1 accuracy if `data` has labels, and the distance from `reference` if given.
+
+    Images are preprocessed as the file remembers, unless the arguments say otherwise. `samples`
+    limits the run to a subset.
+    """
+    check_count("--samples", samples)
+    check_count("--threads", threads)
+    check_count("--seed", seed, 0)
+    check_data(data)
+    source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
+    session, preprocessing, judge = Session(source.proto, threads), source.preprocessing, None
+    if reference is not None:
+        other, data = open_model(reference, preprocessing, data)
+        judge, preprocessing = Session(other.proto, threads), other.preprocessing
+
+    stream = read_samples(data, session.inputs, limit=samples, seed=seed, labelled=True)
+    first = next(stream)
+    trial = first.feeds(session.inputs, preprocessing)
+    classes = class_count(session.run(trial))
+    labelled = bool(classes) and first.label is not None and first.classes in (None, classes)
+    if not labelled and judge is None:
+        raise HalfbyteError(_nothing_to_score(classes, first.classes))
+
+    size = max(1, min(64, _BATCH_BYTES // sum(array.nbytes for array in trial.values())))
+    tally = Tally()
+    tracked = progress(itertools.chain([first], stream), "Scoring", first.total)
+    fed, labels = itertools.tee(tracked)
+    for feeds in batches((sample.feeds(session.inputs, preprocessing) for sample in fed), size):
+        count = batch_length(feeds)
+        truth = [sample.label for sample in itertools.islice(labels, count)]
+        if labelled and None in truth:
+            raise HalfbyteError("only some samples have labels; label all of them or none")
+        # The reference may name its inputs differently.
+        wanted = judge and judge.run(
+            dict(zip((i.name for i in judge.inputs), feeds.values(), strict=False))
+        )
+        tally.add(count, session.run(feeds), wanted, np.array(truth) if labelled else None)
+    return tally.scores()
+
+
+def _nothing_to_score(classes: int | None, folders: int | None) -> str:
+    if classes is None:
+        return (
+            "the model's output is not class scores, so it needs --reference; give the float model"
+        )
+    cause = (
+        f"the {folders} class folders do not match the model's {classes} classes"
+        if folders
+        else "the data has no labels"
+    )
+    return f"{cause}; add a labels.txt of 'FILE CLASS_NUMBER' lines, or give --reference"

@@ -1,0 +1,1 @@
+"""One recipe per `--method`. Each takes a job and returns the records to write."""

@@ -1,0 +1,73 @@
+"""What the user asked for, checked before any long work."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from numbers import Integral
+
+from halfbyte.errors import HalfbyteError
+
+FLOAT = 32
+METHODS = ("auto", "aciq", "nearest")
+_WIDTHS = range(2, 9)
+
+
+def check_count(option: str, value: int | None, least: int = 1) -> None:
+    if value is not None and not (isinstance(value, Integral) and least <= value < 2**31):
+        raise HalfbyteError(f"{option} is {value}; give a whole number of {least} or more")
+
+
+@dataclass(frozen=True)
+class Width:
+    """The bits of one layer's weights and input. A method may not move those of a pinned layer."""
+
+    weights: int
+    activations: int
+    pinned: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    weights: int = 4
+    activations: int = 8
+    method: str = "auto"
+    keep: Mapping[str, int] = field(default_factory=dict)
+    full_range: bool = False
+    clipping: bool = True
+    allocation: bool = True
+    correction: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.weights not in _WIDTHS:
+            raise HalfbyteError(f"--weights is {self.weights}; give 2 to 8 bits")
+        others = {"--activations": self.activations}
+        for option, bits in (others | {f"--keep {k}": v for k, v in self.keep.items()}).items():
+            if bits not in (*_WIDTHS, FLOAT):
+                raise HalfbyteError(f"{option} is {bits}; give 2 to 8 bits, or 32 for float")
+        if self.method not in METHODS:
+            raise HalfbyteError(f"--method is {self.method}; give one of {', '.join(METHODS)}")
+        if self.method != "aciq" and not (self.clipping and self.correction):
+            raise HalfbyteError("--no-clipping and --no-correction need --method aciq; add that")
+        check_count("--seed", self.seed, 0)
+
+    def widths(self, layers: Sequence[str], ends: set[str]) -> dict[str, Width]:
+        """Return the width of each layer that does not stay float. A later `keep` pattern wins."""
+        widths = {
+            name: Width(8, max(self.activations, 8), True)
+            if name in ends
+            else Width(self.weights, self.activations, False)
+            for name in layers
+        }
+        for pattern, bits in self.keep.items():
+            matches = [name for name in layers if pattern in name or fnmatchcase(name, pattern)]
+            if not matches:
+                raise HalfbyteError(
+                    f"--keep {pattern} matches no layer; names look like {layers[-1]}, and "
+                    "`halfbyte inspect` lists them"
+                )
+            widths |= dict.fromkeys(matches, Width(bits, max(self.activations, bits), True))
+        widths = {name: width for name, width in widths.items() if width.weights != FLOAT}
+        if not widths:
+            raise HalfbyteError("--keep leaves every layer float; narrow the pattern")
+        return widths

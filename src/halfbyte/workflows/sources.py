@@ -1,0 +1,88 @@
+"""Open whatever was given as a model."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from halfbyte.data.preprocessing import Preprocessing
+from halfbyte.data.sources import check_path, peek_arrays
+from halfbyte.errors import HalfbyteError
+from halfbyte.model import QuantizedModel, notes_of
+from halfbyte.runtime import read_onnx
+
+_EXTRA = {"torch", "timm", "numba", "onnxscript"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model in ONNX form, with the preprocessing that it came with and the files it is in."""
+
+    proto: onnx.ModelProto
+    preprocessing: Preprocessing
+    files: tuple[Path, ...] = ()
+
+
+@contextmanager
+def needs_extra() -> Iterator[None]:
+    """Turn a missing package of the `quantize` extra into the way to install it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRA:
+            raise
+        raise HalfbyteError(
+            f"this needs {error.name}; in the halfbyte folder run: pip install '.[quantize]'"
+        ) from error
+
+
+def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Source, Any]:
+    """Return the model, with `given` laid over its own preprocessing, and `data` to go on with."""
+    if isinstance(model, QuantizedModel):
+        return _onnx_source(model.to_onnx(), given, model.sources), data
+    if isinstance(model, onnx.ModelProto):
+        return _onnx_source(model, given, ()), data
+    named = isinstance(model, str | os.PathLike)
+    if named and not (str(model).startswith("timm/") and _is_hub_name(Path(model))):
+        return _onnx_source(read_onnx(model), given, _files_of(Path(model))), data
+    with needs_extra():
+        from halfbyte.graph import pytorch
+
+        module = pytorch.download(str(model)) if named else model
+    if not isinstance(module, pytorch.nn.Module):
+        raise HalfbyteError(
+            f"cannot use a {type(model).__name__} as a model; give an ONNX file, timm/NAME or an "
+            "nn.Module"
+        )
+    config = getattr(module, "pretrained_cfg", None)
+    preprocessing = given.over(Preprocessing.from_hub(config)) if config else given
+    arrays, data = peek_arrays(data)
+    inputs = pytorch.guess_inputs(module, arrays, preprocessing.crop or preprocessing.resize)
+    return Source(pytorch.export(module, inputs), preprocessing), data
+
+
+def _is_hub_name(path: Path) -> bool:
+    return not path.exists() and path.suffix.lower() != ".onnx"
+
+
+def _onnx_source(proto: onnx.ModelProto, given: Preprocessing, files: tuple[Path, ...]) -> Source:
+    stored = Preprocessing(**notes_of(proto).get("preprocessing", {}))
+    return Source(proto, given.over(stored), files)
+
+
+def _files_of(path: Path) -> tuple[Path, ...]:
+    """Return an ONNX file and those that hold its external data."""
+    tensors = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
+    names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return tuple(file.resolve() for file in (path, *(path.parent / name for name in names)))
+
+
+def check_data(*sources: Any) -> None:
+    """Raise now for a path with no samples, before a model is downloaded or loaded."""
+    for source in sources:
+        if isinstance(source, str | os.PathLike):
+            check_path(Path(source))
