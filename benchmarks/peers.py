@@ -1,12 +1,38 @@
 """Other quantizers, each at the best settings found for it. First and last layer keep 8 bits."""
 
-from collections.abc import Callable
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import onnx
+from protocol import Predictor, Task, predictor
 
-Predictor = Callable[[np.ndarray], np.ndarray]
+from halfbyte.metrics import Scores
+
+
+def run(
+    tool: str, task: Task, output: Path, samples: int, weights: int, activations: int
+) -> tuple[tuple[float, float], Scores]:
+    """Return a peer's seconds and peak GB, from a process of its own, and its scores."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_run, tool, task, output, samples, weights, activations).result()
+
+
+def _run(
+    tool: str, task: Task, output: Path, count: int, weights: int, activations: int
+) -> tuple[tuple[float, float], Scores]:
+    started = time.perf_counter()
+    samples = task.calibration_array(count)
+    if tool == "brevitas":
+        predict = brevitas(task.name, samples, weights, activations)
+    else:
+        onnx_runtime(task.float_file, output, samples, weights)
+        predict = predictor(output)
+    seconds = time.perf_counter() - started
+    peak_kb = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    return (seconds, int(peak_kb) * 1024 / 1e9), task.score(predict)
 
 
 def onnx_runtime(model: Path, output: Path, samples: np.ndarray, weights: int) -> None:

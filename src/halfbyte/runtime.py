@@ -114,9 +114,9 @@ def integer_kernels(content: bytes) -> set[str]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "optimized.onnx")
         open_session(content, 1, path)
-        return {
-            node.name for node in onnx.load(path).graph.node if node.op_type in _INTEGER_KERNELS
-        }
+        nodes = onnx.load(path).graph.node
+    fused = (node.name for node in nodes if node.op_type in _INTEGER_KERNELS)
+    return {name.removesuffix("/MatMulAddFusion") for name in fused}
 
 
 def batch_length(feeds: Feeds) -> int:

@@ -19,8 +19,8 @@ STREAM_PREFIX = "halfbyte.bits"
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1), 8: (8,)}
 
 # Upper bounds on the bytes that mixed widths add to a file: once, and for each mixed layer.
-STREAMS_OVERHEAD = 4600
-LAYER_OVERHEAD = 230
+STREAMS_OVERHEAD = 4400
+LAYER_OVERHEAD = 320
 
 
 def order_dtype(channels: int) -> np.dtype:
@@ -55,7 +55,7 @@ def _stream(editor: Editor, parts: list[np.ndarray], width: int) -> list[ir.Valu
     codes = np.concatenate(parts)
     top, *rest = _PLANES[width]
     shift = width - top
-    if top == 2:  # Table planes are unsigned.
+    if top == 2:  # Planes of 1 and 2 bits are unsigned.
         value = _plane(editor, (codes >> shift) + 2, top)
         value = editor.op("Add", value, editor.shared_constant(np.int8(-2)))
     else:
@@ -75,13 +75,14 @@ def _plane(editor: Editor, codes: np.ndarray, size: int) -> ir.Value:
         return editor.constant(codes)
     if size == 4:
         return editor.op("Cast", editor.constant(codes.astype(ml_dtypes.int4)), to=ir.DataType.INT8)
-    shifts = np.arange(0, 8, size, dtype=np.uint8)
-    fields = codes.astype(np.uint8).reshape(-1, len(shifts))
-    packed = editor.constant(np.bitwise_or.reduce(fields << shifts, axis=1))
-    table = ((np.arange(256)[:, None] >> shifts) % 2**size).astype(np.int8)
-    index = editor.op("Cast", packed, to=ir.DataType.INT32)
-    unpacked = editor.op("Gather", editor.shared_constant(table), index)
-    return editor.op("Reshape", unpacked, editor.shared_constant(np.array([-1], np.int64)))
+    # Field k of byte i holds code k·bytes + i, so that each shift runs over a long row.
+    shifts = np.arange(0, 8, size, dtype=np.uint8)[:, None]
+    fields = codes.astype(np.uint8).reshape(len(shifts), -1)
+    packed = editor.constant(np.bitwise_or.reduce(fields << shifts))
+    shifted = editor.op("BitShift", packed, editor.shared_constant(shifts), direction="RIGHT")
+    masked = editor.op("BitwiseAnd", shifted, editor.shared_constant(np.uint8(2**size - 1)))
+    flat = editor.op("Reshape", masked, editor.shared_constant(np.array([-1], np.int64)))
+    return editor.op("Cast", flat, to=ir.DataType.INT8)
 
 
 def _assemble(editor: Editor, layer: QuantizedLayer, pieces: list[ir.Value]) -> ir.Value:
@@ -96,6 +97,8 @@ def _assemble(editor: Editor, layer: QuantizedLayer, pieces: list[ir.Value]) -> 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda node, a, b: [a + b],
+    "BitShift": lambda node, x, shifts: [x >> shifts],
+    "BitwiseAnd": lambda node, a, b: [a & b],
     "Cast": lambda node, x: [x.astype(ir.DataType(attribute(node, "to")).numpy())],
     "Concat": lambda node, *parts: [np.concatenate(parts, attribute(node, "axis"))],
     "Gather": lambda node, x, index: [np.take(x, index, attribute(node, "axis", 0))],

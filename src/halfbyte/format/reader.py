@@ -131,6 +131,8 @@ def _read_activation(
             point = editor.op("Identity", point)
     else:
         return
-    redirect(decoder.outputs[0], point, but=codes.producer())
+    barrier = sole_consumer(decoder.outputs[0]) if scale.ndim else None
+    last = barrier if barrier and is_op(barrier, "Sum") and len(barrier.inputs) == 1 else decoder
+    redirect(last.outputs[0], point, but=codes.producer())
     bits = np.asarray(np.ceil(np.log2(top + 1.0)), np.uint8)
     points[point] = ActivationGrid(scale.reshape(top.shape), zero.reshape(top.shape), bits)

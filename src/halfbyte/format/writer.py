@@ -129,7 +129,10 @@ def _write_activation(
             codes = editor.op("Clip", codes, editor.shared_constant(np.uint8(0)), top)
         else:
             codes = editor.op("Min", codes, top)
-    redirect(value, editor.op("DequantizeLinear", codes, scale, zero), but=quantizer)
+    restored = editor.op("DequantizeLinear", codes, scale, zero)
+    if not grid.per_tensor:  # ONNX Runtime would fuse it into kernels that take one scale, and fail.
+        restored = editor.op("Sum", restored)
+    redirect(value, restored, but=quantizer)
 
 
 def _expand_dense(editor: Editor, node: ir.Node) -> None:

@@ -55,20 +55,21 @@ class Summary:
 def search_range(summary: Summary, bits: int) -> tuple[Grid, float]:
     """Return the grid of least cost, and that cost.
 
-    Each end is searched in turn, from well inside ACIQ's α out to the extreme that was seen.
+    Both ends shrink together and then each alone, from the extremes seen to inside ACIQ's α.
     """
-    limits = [summary.least.min().clamp(max=0), summary.most.max().clamp(min=0)]
+    limits = torch.stack([summary.least.min().clamp(max=0), summary.most.max().clamp(min=0)])
     alpha = optimal_alpha(bits, "gauss") * summary.values.abs().mean()
-    ends, cost = list(limits), 0.0
-    for side in (1, 0, 1) if limits[0] < 0 else (1,):
-        inner = (alpha / 2 / limits[side].abs()).nan_to_num(1).clamp(0.01, 0.5)
-        shrink = inner ** torch.linspace(0, 1, _CANDIDATES, device=alpha.device)
-        for _ in range(2):  # Coarse, then fine around the best.
-            ends[side] = limits[side] * shrink
-            costs = summary.costs(Grid.spanning(ends[0], ends[1], bits))
-            best = int(costs.argmin())
-            ends[side], cost = ends[side][best], float(costs[best])
-            around = torch.linspace(-1, 1, 7, device=alpha.device) / _CANDIDATES
-            shrink = (shrink[best] * inner**around).clamp(max=1)
-    grid = Grid.spanning(ends[0], ends[1], bits)
-    return grid, cost
+    inner = (alpha / 2 / limits.abs().max()).nan_to_num(1).clamp(0.01, 0.5)
+    coarse = inner ** torch.linspace(0, 1, _CANDIDATES, device=inner.device)
+    fine = inner ** (torch.linspace(-1, 1, 7, device=inner.device) / _CANDIDATES)
+    moves = [([0, 1], coarse), ([0, 1], fine)]
+    if limits[0] < 0:
+        moves[1:1] = [([side], coarse / coarse[_CANDIDATES // 2]) for side in (0, 1)]
+    ends = limits
+    for sides, ratios in moves:
+        tried = ends.repeat(len(ratios), 1)
+        tried[:, sides] *= ratios[:, None]
+        tried = tried.clamp(*limits)
+        costs = summary.costs(Grid.spanning(tried[:, 0], tried[:, 1], bits))
+        ends = tried[costs.argmin()]
+    return Grid.spanning(ends[0], ends[1], bits), float(costs.min())

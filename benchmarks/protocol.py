@@ -1,0 +1,151 @@
+"""The data, the scoring and the measurements that the benchmarks share. See docs/results.md."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from halfbyte.data.folders import find_images
+from halfbyte.data.preprocessing import Preprocessing
+from halfbyte.data.sources import batches, read_samples
+from halfbyte.metrics import Scores, Tally
+from halfbyte.runtime import Session, model_inputs
+from halfbyte.workflows.sources import open_model
+
+CIFAR = "cifar100/resnet32.onnx"
+_CIFAR_LEVELS = {"mean": (0.5070, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2761)}
+_CHECKED = 32
+
+Predictor = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass
+class Task:
+    """One float model, with its calibration and evaluation data under `root`."""
+
+    name: str
+    root: Path
+    scratch: Path
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        self.cifar = self.name == CIFAR
+        self.model = str(self.root / CIFAR) if self.cifar else self.name
+        source = open_model(self.model, Preprocessing(**_CIFAR_LEVELS if self.cifar else {}))[0]
+        self.float_file = self.scratch / "float.onnx"
+        onnx.save(source.proto, self.float_file)
+        self.inputs = model_inputs(source.proto)
+        self.preprocessing = source.preprocessing
+
+    def calibration(self, count: int) -> tuple[Path, Path]:
+        """Return the first `count` calibration samples, and the last few for the closing check."""
+        paths = []
+        for part, chosen in ((f"first{count}", slice(count)), ("last", slice(-_CHECKED, None))):
+            path = self.scratch / (f"{part}.npy" if self.cifar else part)
+            if self.cifar:
+                np.save(path, np.load(self.root / "cifar100/calibration.npz")["images"][chosen])
+            elif not path.exists():
+                path.mkdir()
+                for image in find_images(self.root / "imagenet/calibration")[chosen]:
+                    (path / image.name).symlink_to(image.resolve())
+            paths.append(path)
+        return paths[0], paths[1]
+
+    def calibration_array(self, count: int) -> np.ndarray:
+        samples = read_samples(self.calibration(count)[0], self.inputs)
+        name = self.inputs[0].name
+        return np.concatenate([s.feeds(self.inputs, self.preprocessing)[name] for s in samples])
+
+    def quantize(self, output: Path, samples: int, *options: str) -> tuple[float, float]:
+        """Run the command; return its seconds and peak GB. No `samples` means no data."""
+        command = ["-m", "halfbyte", "quantize", self.model, "-o", output, *options]
+        if self.cifar:
+            command += [f"--{k}={','.join(map(str, v))}" for k, v in _CIFAR_LEVELS.items()]
+        if samples:
+            data, checked = self.calibration(samples)
+            command += ["--data", data, "--eval-data", checked, f"--samples={max(samples, 256)}"]
+        return measure(command)
+
+    def _evaluation(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        # The ImageNet images are 227×227: a 224 crop takes no further zoom, and a larger one fills.
+        side = self.inputs[0].shape[-1]
+        framing = self.preprocessing
+        if not self.cifar:
+            framing = Preprocessing(resize=side * 227 // 224).over(framing)
+        path = self.root / ("cifar100/test.npz" if self.cifar else "imagenet/eval")
+        samples = list(read_samples(path, self.inputs, limit=self.limit, labelled=True))
+        labels = iter([sample.label for sample in samples])
+        for feeds in batches((sample.feeds(self.inputs, framing) for sample in samples), 4):
+            (images,) = feeds.values()
+            yield images, np.array([next(labels) for _ in images])
+
+    @cached_property
+    def _float_outputs(self) -> list[np.ndarray]:
+        predict = predictor(self.float_file)
+        return [predict(images) for images, _ in self._evaluation()]
+
+    def score(self, predict: Predictor) -> Scores:
+        tally = Tally()
+        for wanted, (images, labels) in zip(self._float_outputs, self._evaluation(), strict=True):
+            tally.add(len(images), [predict(images)], [wanted], labels)
+        return tally.scores()
+
+
+def predictor(path: Path) -> Predictor:
+    session = Session(onnx.load(path))
+    return lambda images: session.run({session.inputs[0].name: images})[0]
+
+
+def measure(arguments: Sequence[object]) -> tuple[float, float]:
+    """Run Python in a new process; return its seconds and peak GB, start-up included."""
+    # A forked child inherits its parent's peak, so a small process stands in between.
+    relay = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    started = time.perf_counter()
+    command = [sys.executable, "-c", relay, sys.executable, *map(str, arguments)]
+    peak = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    return time.perf_counter() - started, int(peak) * 1024 / 1e9
+
+
+def latencies(files: Sequence[Path], sample: np.ndarray) -> dict[str, list[float]]:
+    """Return each file's median milliseconds on one thread by runtime, timed in turns."""
+    os.environ.setdefault("CI", "true")  # Turns OpenVINO's telemetry off.
+    import openvino
+
+    hints = {"INFERENCE_NUM_THREADS": 1, "PERFORMANCE_HINT": "LATENCY"}
+    sessions = [Session(onnx.load(file), 1) for file in files]
+    compiled = [openvino.Core().compile_model(file, "CPU", hints) for file in files]
+    runtimes = {
+        "ONNX Runtime": [lambda s=s: s.run({s.inputs[0].name: sample}) for s in sessions],
+        "OpenVINO": [lambda c=c: c(sample) for c in compiled],
+    }
+    result = {}
+    for name, calls in runtimes.items():
+        rounds = [[_milliseconds(call) for call in calls] for _ in range(45)]
+        result[name] = np.median(rounds[5:], axis=0).tolist()
+    return result
+
+
+def _milliseconds(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return 1e3 * (time.perf_counter() - started)
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*titles: str) -> None:
+    print_row(titles)
+    print_row(["---"] * len(titles))

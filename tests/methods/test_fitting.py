@@ -1,0 +1,151 @@
+"""Each fast path of the default method against a slow, obvious one."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from halfbyte.grid import Grid, code_limits, squared_errors
+from halfbyte.methods import fitting
+from halfbyte.methods.allocation import cheapest_steps
+from halfbyte.methods.equalization import Term, equalize
+from halfbyte.methods.evolution import evolve_codes
+from halfbyte.methods.moments import MomentSums
+from halfbyte.methods.ranges import Summary, search_range
+from halfbyte.methods.rounding import refit, round_with_feedback
+from halfbyte.methods.sensitivity import probe_loss
+
+
+def problem(groups=2, outputs=5, inputs=140, rows=4000):
+    torch.manual_seed(0)
+    mixing = torch.randn(groups, inputs, inputs) * torch.linspace(1, 0.05, inputs)[:, None] ** 2
+    x = torch.randn(groups, rows, inputs) @ mixing + 5
+    weight = torch.randn(groups, outputs, inputs)
+    return weight, x, x @ weight.mT + 1
+
+
+def moments_of(x, y):
+    sums = MomentSums()
+    for block in zip(x.split(700, 1), y.split(700, 1), strict=True):
+        sums.add(*(part.clone() for part in block))
+    return sums.moments()
+
+
+def grid_for(weight, bits=4):
+    return Grid.covering(weight, *code_limits(torch.full_like(weight[..., :1], bits)))
+
+
+def test_moments_equal_the_covariance():
+    _, x, y = problem(inputs=400, rows=1500)
+    moments = moments_of(x, y)
+    for group in range(2):
+        whole = torch.cat([x[group], y[group]], 1).double().T.cov(correction=0).float()
+        torch.testing.assert_close(
+            moments.covariance[group], whole[:400, :400], atol=1e-3, rtol=1e-4
+        )
+        torch.testing.assert_close(moments.cross[group], whole[400:, :400], atol=1e-2, rtol=1e-4)
+    torch.testing.assert_close(moments.input_mean, x.mean(1))
+
+
+def test_refit_cancels_an_error_in_the_input():
+    weight, x, y = problem()
+    ideal = refit(weight, moments_of(0.8 * x, y)).ideal
+    assert (0.8 * x @ ideal.mT - y).var(1).mean() < 0.02 * (0.8 * x @ weight.mT - y).var(1).mean()
+
+
+def test_feedback_equals_solving_again_after_each_weight():
+    weight, x, y = problem()
+    objective, grid = refit(weight, moments_of(x, y)), grid_for(weight)
+    codes = round_with_feedback(objective, grid)
+    for group in range(2):
+        hessian, ideal = objective.hessian[group].double(), objective.ideal[group].double()
+        free, done = objective.order[group].tolist(), []
+        while free:
+            errors = ideal[:, done] - (codes * grid.scale)[group][:, done]
+            shift = torch.linalg.solve(hessian[free][:, free], hessian[free][:, done] @ errors.T)
+            done.append(free.pop())
+            wanted = ((ideal[:, done[-1]] + shift[-1]) / grid.scale[group, :, 0]).clamp(-8, 7)
+            assert (wanted - codes[group, :, done[-1]]).abs().max() < 0.501
+
+
+def test_evolution_lowers_the_exact_error_on_any_number_of_threads():
+    weight, x, y = problem()
+    objective, grid = refit(weight, moments_of(x, y)), grid_for(weight, 3)
+    start, before, results = grid.steps(weight), torch.get_num_threads(), []
+
+    def gradient(codes):
+        return (codes - objective.ideal / grid.scale) @ objective.hessian
+
+    def cost(codes):
+        return (gradient(codes) * (codes - objective.ideal / grid.scale)).sum(2)
+
+    for threads in (1, 3, before):
+        torch.set_num_threads(threads)
+        results.append(evolve_codes(start, gradient(start), objective.hessian, grid, 5000, seed=1))
+    codes, kept = results[0]
+    assert all(torch.equal(codes, other) for other, _ in results)
+    torch.testing.assert_close(kept, gradient(codes), atol=1e-2, rtol=1e-3)
+    assert (cost(codes) < cost(start)).all() and cost(codes).sum() < 0.7 * cost(start).sum()
+    assert codes.min() >= -4 and codes.max() <= 3
+
+
+def test_both_fits_beat_nearest_rounding_and_keep_the_mean(monkeypatch):
+    monkeypatch.setattr(fitting, "WIDE_BLOCK", 70)
+    weight, x, y = problem()
+    grid = grid_for(weight)
+    finest = Grid(torch.zeros_like(grid.scale), grid.low, grid.high)
+    nearest = (x @ grid.snap(weight).mT - y).var(1).mean()
+    whole = fitting.fit_layer(weight, moments_of(x, y), finest, 0)
+    for fit, share in ((whole, 0.3), (fitting.fit_wide_layer(weight, x, y, finest), 0.7)):
+        errors = x @ (fit.codes * fit.scale).mT + fit.bias.mT - y
+        assert errors.var(1).mean() < share * nearest
+        assert errors.mean(1).abs().max() < 1e-2
+
+
+@given(st.integers(1, 5), st.integers(1, 70), st.integers(2, 8))
+def test_squared_errors_equal_snapping(count, length, bits):
+    torch.manual_seed(length)
+    rows, importance = torch.randn(count, length), torch.rand(length)
+    grids = Grid.spanning(-torch.rand(3), torch.rand(3) * 3, bits)
+    slow = ((grids.snap(rows[..., None]) - rows[..., None]).square() * importance[:, None]).sum(1)
+    torch.testing.assert_close(squared_errors(rows, grids, importance), slow, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("signed", [False, True])
+def test_range_search_is_close_to_brute_force(bits, signed):
+    torch.manual_seed(0)
+    values = torch.distributions.Laplace(0.3, 1.0).sample((4, 3000))
+    values = values if signed else values.relu()
+    summary = Summary(values, values.amin(1), values.amax(1), 3000, torch.ones(4))
+    shares = torch.cartesian_prod(*[torch.linspace(0.05, 1, 40)] * 2)
+    everything = Grid.spanning(shares[:, 0] * values.min(), shares[:, 1] * values.max(), bits)
+    assert search_range(summary, bits)[1] < 1.1 * summary.costs(everything).min()
+
+
+@given(st.integers(0, 12), st.integers(0, 99))
+def test_cheapest_steps_equal_exhaustive_search(budget, seed):
+    torch.manual_seed(seed)
+    costs = torch.rand(4, 1).double() ** 3 / 4.0 ** torch.arange(4)
+    costs[0, 2:] = torch.inf
+    steps = cheapest_steps(costs, torch.ones(4), budget)
+    options = [s for s in itertools.product(range(4), repeat=4) if sum(s) <= budget]
+    assert costs[range(4), steps].sum() == min(costs[range(4), s].sum() for s in options)
+
+
+def test_equalization_finds_the_closed_form():
+    """For one term with q = 2, Cauchy-Schwarz gives c² ∝ b / √a."""
+    gain, reach = torch.tensor([1.0, 4, 9, 1]).double(), torch.tensor([1.0, 1, 2, 5]).double()
+    factors, left = equalize([Term(gain, reach, 2)], torch.zeros(4))
+    best = (reach / gain.sqrt()).sqrt()
+    torch.testing.assert_close(factors, (best / best.max()).float(), atol=0.005, rtol=0)
+    least = (gain.sqrt() @ reach) ** 2 / (gain.sum() * reach.square().sum())
+    assert left == pytest.approx(float(least), 0.01)
+
+
+def test_the_probe_has_the_fisher_covariance():
+    logits = torch.zeros(20_000, 4, requires_grad=True)
+    probe_loss(logits, torch.Generator().manual_seed(0)).backward()
+    torch.testing.assert_close(logits.grad.T.cov(), torch.eye(4) / 4 - 1 / 16, atol=0.01, rtol=0)

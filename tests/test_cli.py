@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from models import pictures
+from PIL import Image
+
+from halfbyte.cli import main
+
+
+@pytest.fixture
+def halfbyte(model_file, monkeypatch, capsys):
+    """Run the command in a folder that holds float.onnx, data.npy and photos/."""
+    monkeypatch.chdir(model_file.parent)
+    np.save("data.npy", pictures(40))
+    (model_file.parent / "photos").mkdir()
+    for index, picture in enumerate((pictures(40, side=20) * 50 + 128).clip(0, 255)):
+        Image.fromarray(picture.transpose(1, 2, 0).astype(np.uint8)).save(f"photos/{index}.jpg")
+
+    def call(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return call
+
+
+def test_the_verbs_work_together(halfbyte, tmp_path):
+    status, out, _ = halfbyte(
+        "quantize float.onnx --data photos --mean .5 --std 64/255 -o q.onnx --json"
+    )
+    summary = json.loads(out)
+    assert (status, summary["bytes"]) == (0, (tmp_path / "q.onnx").stat().st_size)
+    assert summary["real_samples"] + summary["distance"]["samples"] == 40
+    # The file remembers its preprocessing.
+    scores = json.loads(halfbyte("evaluate q.onnx --data photos --reference float.onnx --json")[1])
+    assert scores["samples"] == 40 and scores["snr_db"] > 20
+    assert "8 of 8 layers run on integer kernels" in halfbyte("inspect q.onnx")[1]
+    assert "opset 13" in halfbyte("export q.onnx -o int8.onnx")[1]
+    assert (
+        "x smaller" in halfbyte("quantize float.onnx --data data.npy -o q.onnx --method nearest")[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("missing.onnx", "No such file"),
+        ("cut.onnx", "cut short"),
+        ("data.npy", "not an ONNX model"),
+        ("empty.onnx", "not an ONNX model"),
+        ("weights.pt", "checkpoint"),
+        ("timm/no_such_model", "cannot get timm/no_such_model"),
+        ("float.onnx", "input range is not known"),
+        ("float.onnx --data photos", "input range is not known"),
+        ("float.onnx --data nowhere", "does not exist"),
+        ("float.onnx --data empty", "holds no images"),
+        ("float.onnx --data broken --mean 0", "broken/a.jpg"),
+        ("float.onnx --data shape.npy", "[3, 9, 9]"),
+        ("float.onnx --data nan.npy", "NaN"),
+        ("float.onnx --data cut.npy", "not a whole .npy"),
+        ("float.onnx --data none.npy", "no samples"),
+        ("float.onnx --weights 9", "2 to 8"),
+        ("float.onnx --weights four", "--weights"),
+        ("float.onnx --activations 1", "2 to 8"),
+        ("float.onnx --samples 0", "--samples"),
+        ("float.onnx --method best", "auto, aciq, nearest"),
+        ("float.onnx --mean 127.5", "divide"),
+        ("float.onnx --std 1/0", "--std"),
+        ("float.onnx --keep body", "PATTERN=BITS"),
+        ("float.onnx --data data.npy --keep nothing=8", "matches no layer"),
+        ("float.onnx --data data.npy --device abacus", "--device"),
+        ("float.onnx -o nowhere/out.onnx", "cannot write"),
+        ("float.onnx -o photos", "not a regular file"),
+        ("float.onnx -o float.onnx", "also an input"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(halfbyte, tmp_path, arguments, cause):
+    np.save("shape.npy", pictures(2, side=9))
+    np.save("nan.npy", pictures(2) * np.nan)
+    np.save("none.npy", pictures(2)[:0])
+    for folder in ("empty", "broken"):
+        (tmp_path / folder).mkdir()
+    for name, content in {
+        "out.onnx": b"precious",
+        "empty.onnx": b"",
+        "broken/a.jpg": b"text",
+        "cut.onnx": (tmp_path / "float.onnx").read_bytes()[:5000],
+        "cut.npy": (tmp_path / "data.npy").read_bytes()[:5000],
+    }.items():
+        (tmp_path / name).write_bytes(content)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+    status, out, err = halfbyte(f"quantize -o out.onnx {arguments}")
+    assert status != 0 and not out
+    assert err.count("\n") == 1 and cause in err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
+
+
+def test_class_folders_that_do_not_match_give_no_accuracy(halfbyte, tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        Image.new("RGB", (16, 16)).save(tmp_path / "pets" / name / "a.png")
+    status, _, err = halfbyte("evaluate float.onnx --data pets --mean 0")
+    assert status == 1 and "2 class folders do not match the model's 10" in err
+
+
+def test_the_base_install_needs_no_torch(halfbyte, quantized):
+    quantized.save("q.onnx")
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'timm', 'numba', 'onnxscript']));"
+        "from halfbyte.cli import main; main()"
+    )
+
+    def bare(line):
+        return subprocess.run(
+            [sys.executable, "-c", script, *line.split()], capture_output=True, text=True
+        )
+
+    for line in (
+        "inspect q.onnx",
+        "export q.onnx -o e.onnx",
+        "evaluate q.onnx --data data.npy --reference float.onnx",
+    ):
+        assert bare(line).returncode == 0
+    assert (
+        "pip install '.[quantize]'" in bare("quantize float.onnx --data data.npy -o r.onnx").stderr
+    )
