@@ -4,7 +4,7 @@ A layer of uniform 4 or 8 bits is one tensor. All other channels of the model sh
 width, so that the unpacking nodes are stored once and not once per layer.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -18,14 +18,23 @@ STREAM_PREFIX = "halfbyte.bits"
 # Each width as bit planes, the most significant first.
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 7: (4, 2, 1), 8: (8,)}
 
-# Upper bounds on the bytes that mixed widths add to a file: once, and for each mixed layer.
-STREAMS_OVERHEAD = 4400
-LAYER_OVERHEAD = 320
 
-
-def order_dtype(channels: int) -> np.dtype:
-    """Return the type of the index that puts a mixed layer's channels back in order."""
-    return np.min_scalar_type(channels - 1)
+def overhead(widths: Sequence[np.ndarray]) -> int:
+    """Return a close upper bound on the bytes that `pack` adds to the codes themselves, for layers
+    with these bits by channel."""
+    empty = np.zeros(0, np.float32)
+    layers = {
+        str(index): QuantizedLayer(np.zeros((len(bits), 8, 1, 1), np.int8), bits, empty, empty)
+        for index, bits in enumerate(widths)
+    }
+    graph = ir.Graph([], [], nodes=[])
+    pack(Editor(graph), layers)
+    for node in graph:
+        node.name = node.name if node.op_type == "Split" else None
+    proto = ir.to_proto(graph)
+    del proto.value_info[:]
+    # Real layers have longer sizes, and shapes that they do not share.
+    return proto.ByteSize() - sum(x.weight_bytes for x in layers.values()) + 16 * len(layers)
 
 
 def pack(editor: Editor, layers: Mapping[str, QuantizedLayer]) -> dict[str, ir.Value]:
@@ -90,8 +99,9 @@ def _assemble(editor: Editor, layer: QuantizedLayer, pieces: list[ir.Value]) -> 
     if len(pieces) == 1:
         return editor.op("Reshape", pieces[0], shape)
     by_width = editor.op("Reshape", editor.op("Concat", *pieces, axis=0), shape)
-    place = np.argsort(np.argsort(layer.bits, kind="stable")).astype(order_dtype(len(layer.bits)))
-    index = editor.op("Cast", editor.constant(place), to=ir.DataType.INT32)
+    place = np.argsort(np.argsort(layer.bits, kind="stable"))
+    narrow = editor.constant(place.astype(np.min_scalar_type(place.max())))
+    index = editor.op("Cast", narrow, to=ir.DataType.INT32)
     return editor.op("Gather", by_width, index)
 
 

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from halfbyte.methods.ranges import Summary, search_range
+from halfbyte.methods.ranges import Summary, lifted, search_range
 
 LEVELS = 255  # Factors are whole multiples of 1/255, so that a uint8 holds one exactly.
-EXTREME = 0.5
-FLOOR = 0.05
-POWER = 1.0
+_IDLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,12 +30,10 @@ class Term:
 
 def activation_term(summary: Summary, bits: int) -> Term:
     """The step follows the widest channels, a soft maximum; its noise is scaled back by c_j."""
-    values, power = summary.values.double(), POWER * bits
-    extreme = (summary.most.clamp(min=0) - summary.least.clamp(max=0)).double()
-    typical = values.norm(power, dim=1) / values.shape[1] ** (1 / power)
-    reach = extreme**EXTREME * typical.clamp(min=extreme / 16) ** (1 - EXTREME)
+    reach, power = (summary.most.clamp(min=0) - summary.least.clamp(max=0)).double(), float(bits)
     # A channel that calibration hardly woke may wake later, so it keeps some room.
-    term = Term(summary.sensitivity.double(), reach + FLOOR * reach.mean() + 1e-30, power)
+    gain = summary.sensitivity.double()
+    term = Term(gain, lifted(reach.square(), gain, _IDLE_SHARE).sqrt() + 1e-30, power)
     measured = search_range(summary, bits)[1]
     return Term(
         term.gain * measured / (term.cost(torch.ones_like(reach)) + 1e-300), term.reach, power
@@ -46,7 +42,7 @@ def activation_term(summary: Summary, bits: int) -> Term:
 
 def weight_term(energy: Tensor, variance: Tensor) -> Term:
     """A row's step follows its norm, and its rounding noise meets the input's `variance`."""
-    return Term(energy.double(), (variance + FLOOR * variance.mean()).double().sqrt() + 1e-30, 2.0)
+    return Term(energy.double(), lifted(variance, energy, _IDLE_SHARE).double().sqrt() + 1e-30, 2.0)
 
 
 def equalize(terms: list[Term], floor: Tensor) -> tuple[Tensor, float]:

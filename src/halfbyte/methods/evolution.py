@@ -13,6 +13,7 @@ from halfbyte.grid import Grid, as_array
 from halfbyte.jit import in_threads, kernel
 
 _PARTNERS = 8
+HEAT = 0.1
 
 
 def evolve_codes(
@@ -33,7 +34,14 @@ def evolve_codes(
     limits = as_array(grid.low[..., 0]), as_array(grid.high[..., 0])
     seeds = np.random.SeedSequence(seed).generate_state(groups * outputs, np.uint64)
     arguments = (*state, *map(as_array, fixed), partners.int().numpy(force=True), *limits, seeds)
-    in_threads(_evolve, groups * outputs, torch.get_num_threads(), *arguments, mutations)
+    in_threads(
+        _evolve,
+        groups * outputs,
+        torch.get_num_threads(),
+        *arguments,
+        mutations,
+        np.float32(HEAT * min(1, mutations / inputs / 100)),
+    )
     return torch.from_numpy(state[0]).to(codes), torch.from_numpy(state[1]).to(codes)
 
 
@@ -51,6 +59,7 @@ def _evolve(
     highs: np.ndarray,
     seeds: np.ndarray,
     mutations: int,
+    heat: float,
 ) -> None:
     _, outputs, inputs = codes.shape
     one, zero = np.float32(1), np.float32(0)
@@ -58,7 +67,8 @@ def _evolve(
         group, row = divmod(channel, outputs)
         q, g, diagonal = codes[group, row], gradients[group, row], diagonals[group]
         low, high, state = lows[group, row], highs[group, row], seeds[channel]
-        for _ in range(mutations):
+        cooling = heat / (np.float32(0.8) * mutations)
+        for trial in range(mutations):
             state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
             i = np.int64(state >> np.uint64(40)) * inputs >> 24
             pick = (np.int64(state >> np.uint64(24)) & 0xFFFF) * partners.shape[2] >> 16
@@ -68,7 +78,11 @@ def _evolve(
             slope = g[j] + a * coupling
             b = zero if j == i else -one if slope > 0 else one
             change = 2 * a * g[i] + diagonal[i] + 2 * b * slope + b * b * diagonal[j]
-            if change < -1e-5 * diagonal[i] and low <= q[i] + a <= high and low <= q[j] + b <= high:
+            if (
+                change < max(heat - cooling * trial, -1e-5) * diagonal[i]
+                and low <= q[i] + a <= high
+                and low <= q[j] + b <= high
+            ):
                 q[i] += a
                 q[j] += b
                 first, second = hessian[group, i], hessian[group, j]

@@ -10,7 +10,8 @@ from halfbyte.methods.evolution import evolve_codes
 from halfbyte.methods.moments import Moments, MomentSums
 from halfbyte.methods.rounding import choose_scales, refit, round_with_feedback, search_scales
 
-MUTATIONS_PER_WEIGHT = 2
+MUTATIONS_PER_WEIGHT = 8
+MUTATIONS = 8_000_000
 WIDE_BLOCK = 1024
 
 
@@ -23,13 +24,15 @@ class Fit:
     bias: Tensor
 
 
-def fit_layer(weight: Tensor, moments: Moments, finest: Grid, seed: int) -> Fit:
+def fit_layer(
+    weight: Tensor, moments: Moments, finest: Grid, seed: int, emphasis: Tensor | None = None
+) -> Fit:
     """Fit codes within the limits of `finest`, on scales no smaller than its."""
-    objective = refit(weight, moments)
+    objective = refit(weight, moments, emphasis)
     scale = choose_scales(objective, finest.low, finest.high).clamp(min=finest.scale)
     codes = round_with_feedback(objective, replace(finest, scale=scale))
     gradient = codes @ objective.hessian - objective.pull / scale
-    mutations = MUTATIONS_PER_WEIGHT * codes.shape[2]
+    mutations = codes.shape[2] * min(max(MUTATIONS // codes.numel(), MUTATIONS_PER_WEIGHT), 200)
     codes, gradient = evolve_codes(codes, gradient, objective.hessian, finest, mutations, seed)
     # The best scale for these codes is q·H·idealᵀ / q·H·qᵀ.
     along = (codes * objective.pull).sum(2, True)

@@ -9,8 +9,18 @@ from halfbyte.grid import Grid, squared_errors
 from halfbyte.methods.aciq import optimal_alpha
 
 # Rounding errors are noise that later layers average out. Clipping errors all point one way.
-CLIP_PENALTY = 2.0
+CLIP_PENALTY = 1.5
 _CANDIDATES = 16
+
+
+def lifted(estimate: Tensor, partner: Tensor, share: float) -> Tensor:
+    """Raise a per-channel estimate by a `share` of its mean: a channel that looked idle may not be.
+
+    Channels may differ in scale by 10^5, so none is raised by more than makes its cost,
+    estimate · partner, that share of the mean cost.
+    """
+    ceiling = (estimate * partner).mean() / (partner + 1e-30)
+    return estimate + share * ceiling.clamp(max=estimate.mean())
 
 
 @dataclass(frozen=True)

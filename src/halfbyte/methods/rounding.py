@@ -3,6 +3,7 @@
 Weights are [groups, outputs, inputs] throughout.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,10 @@ from halfbyte.methods.moments import Moments
 
 _BLOCK = 128
 DAMP = 0.005
-DAMP_ROWS = 0.2
+DAMP_ROWS = 1.0
+BETA = 0.4
+RHO = 0.8
+UNDAMP = 0
 DAMP_OWN = 0.5
 CLIP = 1.5
 
@@ -34,7 +38,20 @@ class Objective:
     factor: Tensor
 
 
-def refit(weight: Tensor, moments: Moments) -> Objective:
+def tap_emphasis(kernel: tuple[int, ...], coherence: float) -> Tensor | None:
+    """Return [taps, taps]: the extra cost of errors that a kernel's taps have in common.
+
+    Those make a smooth output error, which costs `coherence` times as much as white noise.
+    """
+    if math.prod(kernel) == 1:
+        return None
+    taps = torch.cartesian_prod(*(torch.arange(float(size)) for size in kernel)).view(
+        -1, len(kernel)
+    )
+    return BETA * (coherence - 1) * RHO ** torch.cdist(taps, taps, p=1)
+
+
+def refit(weight: Tensor, moments: Moments, emphasis: Tensor | None = None) -> Objective:
     """Pose min E‖y − w·x‖² + Σ λ_j·(w_j − weight_j)², where x is the quantized input and y the
     float output. Its solution cancels what it can of earlier layers' error.
 
@@ -49,6 +66,16 @@ def refit(weight: Tensor, moments: Moments) -> Objective:
     damping = strength * (DAMP_OWN * variance.clamp(min=0) + (1 - DAMP_OWN) * typical)
     variance += damping
     pull = moments.cross + weight * damping[:, None]
+    if emphasis is not None:
+        groups, taps = len(hessian), len(emphasis)
+        blocks = hessian.view(groups, taps, -1, taps, hessian.shape[1] // taps)
+        channels = blocks.diagonal(dim1=1, dim2=3).mean(-1)
+        channels.diagonal(dim1=1, dim2=2).sub_(damping.view(groups, taps, -1).mean(1) * UNDAMP)
+        emphasis = emphasis.to(hessian)
+        blocks.addcmul_(emphasis[:, None, :, None], channels[:, None, :, None, :])
+        pull += (
+            emphasis @ weight.view(groups, -1, taps, channels.shape[1]) @ channels[:, None]
+        ).view_as(pull)
 
     order = variance.argsort(dim=1, stable=True)
     ordered = hessian.take_along_dim(order[..., None], 1).take_along_dim(order[:, None], 2)

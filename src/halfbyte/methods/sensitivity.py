@@ -31,6 +31,20 @@ def probe_loss(output: Tensor, generator: torch.Generator) -> Tensor:
     return ((direction - chances * direction.sum(1, keepdim=True)) * output).sum()
 
 
+def coherent_energy(gradient: Tensor, output: Tensor) -> Tensor:
+    """Return what an error that is as smooth as `output` costs, and what white noise would.
+
+    Both are [N, positions, C]. A network averages over positions, so errors that are alike across
+    an image add up. A neighbouring channel's output stands in for such an error.
+    """
+    centred = output - output.mean((0, 1))
+    variance = centred.square().mean((0, 1))
+    steadied = variance + 0.01 * variance.mean() + 1e-30
+    smooth = (gradient * centred.roll(1, 2)).sum(1).square().sum(0) / steadied.roll(1)
+    white = gradient.square().sum((0, 1)) * (variance / steadied).roll(1)
+    return torch.stack([smooth.sum(), white.sum()])
+
+
 def innovation(summary: Summary, kernel: tuple[int, ...], groups: int) -> Tensor:
     """Return by input channel the variance that a weight's rounding error meets.
 

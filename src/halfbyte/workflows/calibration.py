@@ -11,7 +11,7 @@ import numpy as np
 from halfbyte.data.preprocessing import Preprocessing, image_layout, unknown_range
 from halfbyte.data.samples import Sample
 from halfbyte.data.sources import batches, read_samples
-from halfbyte.data.synthetic import dead_leaves, variation
+from halfbyte.data.synthetic import dead_leaves, in_range, variation
 from halfbyte.errors import HalfbyteError
 from halfbyte.progress import Tracker
 from halfbyte.runtime import Feeds, Session, fill_batch
@@ -20,7 +20,7 @@ from halfbyte.workflows.conventions import measure_convention
 
 HELD_OUT = 32
 MEMORY_BUDGET = 1500 << 20
-SYNTH_SHARE = 0.5
+_VIEWS = 8  # More views of one picture teach less than a synthetic picture does.
 
 log = logging.getLogger("halfbyte")
 
@@ -82,7 +82,7 @@ def gather(
     if data is None:
         size = _synthetic_size(session, preprocessing)
         log.warning("No --data: calibrating on %d synthetic images.", count)
-        stream = _synthetic(size, wanted, rng)
+        stream = (Sample([x]) for x in itertools.islice(dead_leaves(*size, rng), wanted))
     else:
         stream = read_samples(data, inputs, limit=wanted, seed=seed)
         first = next(stream)
@@ -112,19 +112,16 @@ def gather(
     # Colour pictures may be mirrored and zoomed; a one-channel array may be a spectrogram.
     if top_up and layout and layout[0] == 3 and 0 < real < count:
         start, name = len(samples), inputs[0].name
-        if preprocessing.knows_range(inputs[0]) and (size := preprocessing.size(inputs[0])):
-            made = _synthetic(size, int(max(0, count - 8 * real) * SYNTH_SHARE), rng)
-            samples.extend(sample.feeds(inputs, preprocessing.unzoomed()) for sample in made)
-        originals = itertools.islice(itertools.cycle(fitted), count - real - len(samples) + start)
-        samples.extend(
-            {name: variation(samples[i][name][0], layout[3], rng)[None]} for i in originals
-        )
+        pictures = [samples[index][name] for index in fitted[: count // _VIEWS + 1]]
+        copies = min(count - real, (_VIEWS - 1) * real)
+        originals = (samples[i][name][0] for i in itertools.islice(itertools.cycle(fitted), copies))
+        samples.extend({name: variation(x, layout[3], rng)[None]} for x in originals)
+        like = np.concatenate([x for x in pictures if x.shape == pictures[0].shape])
+        made = dead_leaves(*(like.shape[1:3] if layout[3] else like.shape[2:]), rng)
+        missing = itertools.islice(made, count - real - copies)
+        samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
         fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()
     return Calibration(samples, fitted, held_out, real, preprocessing, budget)
-
-
-def _synthetic(size: tuple[int, int], count: int, rng: np.random.Generator) -> Iterator[Sample]:
-    return (Sample([dead_leaves(*size, rng)]) for _ in range(count))
 
 
 def _synthetic_size(session: Session, preprocessing: Preprocessing) -> tuple[int, int]:

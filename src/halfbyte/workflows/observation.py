@@ -13,8 +13,8 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.format.nodes import name_of
 from halfbyte.graph.executor import Executor
 from halfbyte.graph.layers import Layer, as_rows
-from halfbyte.methods.ranges import Summary
-from halfbyte.methods.sensitivity import probe_loss
+from halfbyte.methods.ranges import Summary, lifted
+from halfbyte.methods.sensitivity import coherent_energy, probe_loss
 from halfbyte.runtime import batch_length
 from halfbyte.storage import Shelf
 from halfbyte.workflows.job import Job
@@ -22,8 +22,7 @@ from halfbyte.workflows.job import Job
 _SUMMARY_ELEMENTS = 1 << 18
 _SUMMARY_POSITIONS = 1024
 PROBED_SAMPLES = 32
-# The share of a weight's error that is the same at every position, and so adds up coherently.
-COHERENCE = 0.05
+POWER = 1.0
 SHRINK = 0.1
 
 
@@ -50,6 +49,7 @@ class Observations:
     summaries: dict[str, Summary]
     targets: dict[str, Targets]
     sensitivities: dict[str, Tensor]
+    coherence: dict[str, float]
 
 
 def observe(
@@ -83,6 +83,8 @@ class _Observer:
         self._counts: dict[str, int] = defaultdict(int)
         self._smoothness: dict[str, float] = {}
         self._noise_costs: dict[str, Tensor] = {}
+        self._coherent: dict[str, Tensor] = {}
+        self._spreads: dict[str, Tensor] = {}
         self._weight_costs: dict[str, Tensor] = {}
 
     def start_batch(self, length: int, probing: bool) -> None:
@@ -97,7 +99,9 @@ class _Observer:
             self._targets[layer.name].positions.append(positions.numpy(force=True))
             self._targets[layer.name].rows.append(rows.index_select(0, positions).numpy(force=True))
         if self._probing and (layer or name in self._watched):
-            tensor.requires_grad_().register_hook(partial(self._add_gradient, name))
+            tensor.requires_grad_().register_hook(
+                partial(self._add_gradient, name, tensor.detach())
+            )
         return tensor
 
     def _pick(self, rows: Tensor, wanted: int) -> Tensor:
@@ -130,14 +134,22 @@ class _Observer:
         if losses:
             torch.stack(losses).sum().backward()
 
-    def _add_gradient(self, name: str, gradient: Tensor) -> None:
+    def _add_gradient(self, name: str, value: Tensor, gradient: Tensor) -> None:
         if watch := self._watched.get(name):
             energy = as_rows(gradient, watch.axis).square().sum(0)
             self._noise_costs[name] = energy + self._noise_costs.get(name, 0)
         if layer := self._layers.get(name):
-            rows = gradient.movedim(layer.axis, -1).reshape(len(gradient), -1, layer.channels)
-            energy = rows.square().sum((0, 1)).lerp(rows.sum(1).square().sum(0), COHERENCE)
+            rows, outputs = (
+                x.movedim(layer.axis, -1).reshape(len(x), -1, layer.channels)
+                for x in (gradient, value)
+            )
+            energy = rows.square().sum((0, 1))
             self._weight_costs[layer.name] = energy + self._weight_costs.get(layer.name, 0)
+            self._spreads[layer.name] = outputs.var((0, 1), correction=0) + self._spreads.get(
+                layer.name, 0
+            )
+            both = coherent_energy(rows, outputs)
+            self._coherent[layer.name] = both + self._coherent.get(layer.name, 0)
 
     def result(self) -> Observations:
         summaries = {}
@@ -152,19 +164,26 @@ class _Observer:
                 least.clamp(*bounds),
                 most.clamp(*bounds),
                 self._counts[name],
-                _steadied(self._noise_costs.get(name), least),
+                _steadied(
+                    self._noise_costs.get(name),
+                    (most.clamp(*bounds) - least.clamp(*bounds)).square(),
+                ),
                 self._smoothness.get(name, 0.0),
             )
+        coherence = {
+            name: float((smooth / white).nan_to_num(1).clamp(1, 100))
+            for name, (smooth, white) in self._coherent.items()
+        }
         sensitivities = {
-            name: _steadied(costs, costs)
+            name: _steadied(costs, self._spreads[name]) * coherence[name] ** POWER
             for name, costs in self._weight_costs.items()
             if 0 < costs.sum() < math.inf
         }
-        return Observations(summaries, self._targets, sensitivities)
+        return Observations(summaries, self._targets, sensitivities, coherence)
 
 
-def _steadied(costs: Tensor | None, like: Tensor) -> Tensor:
+def _steadied(costs: Tensor | None, spread: Tensor) -> Tensor:
     """Pull channels towards their mean: one that the probed samples left idle may still matter."""
     if costs is None or not 0 < costs.sum() < math.inf:
-        return torch.ones_like(like)
-    return costs + SHRINK * costs.mean()
+        return torch.ones_like(spread)
+    return lifted(costs, spread, SHRINK)

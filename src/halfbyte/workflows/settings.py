@@ -19,11 +19,16 @@ def check_count(option: str, value: int | None, least: int = 1) -> None:
 
 @dataclass(frozen=True)
 class Width:
-    """The bits of one layer's weights and input. A method may not move those of a pinned layer."""
+    """The bits of one layer's weights and input. The user named a `kept` layer."""
 
     weights: int
     activations: int
-    pinned: bool
+    end: bool = False
+    kept: bool = False
+
+    @property
+    def pinned(self) -> bool:
+        return self.end or self.kept
 
 
 @dataclass(frozen=True)
@@ -54,9 +59,9 @@ class Settings:
     def widths(self, layers: Sequence[str], ends: set[str]) -> dict[str, Width]:
         """Return the width of each layer that does not stay float. A later `keep` pattern wins."""
         widths = {
-            name: Width(8, max(self.activations, 8), True)
+            name: Width(8, max(self.activations, 8), end=True)
             if name in ends
-            else Width(self.weights, self.activations, False)
+            else Width(self.weights, self.activations)
             for name in layers
         }
         for pattern, bits in self.keep.items():
@@ -66,7 +71,7 @@ class Settings:
                     f"--keep {pattern} matches no layer; names look like {layers[-1]}, and "
                     "`halfbyte inspect` lists them"
                 )
-            widths |= dict.fromkeys(matches, Width(bits, max(self.activations, bits), True))
+            widths |= dict.fromkeys(matches, Width(bits, max(self.activations, bits), kept=True))
         widths = {name: width for name, width in widths.items() if width.weights != FLOAT}
         if not widths:
             raise HalfbyteError("--keep leaves every layer float; narrow the pattern")

@@ -10,6 +10,7 @@ from halfbyte.graph.layers import Layer
 from halfbyte.grid import Grid
 from halfbyte.methods.fitting import fit_layer, fit_wide_layer
 from halfbyte.methods.moments import MomentSums
+from halfbyte.methods.rounding import tap_emphasis
 from halfbyte.workflows.job import Job, layer_record, least_scale
 from halfbyte.workflows.observation import Targets
 from halfbyte.workflows.widths import limits_for
@@ -36,6 +37,7 @@ def fit(
     targets: Targets,
     input_grid: ActivationGrid | None,
     output_factors: Tensor | None,
+    coherence: float,
 ) -> QuantizedLayer:
     """`inputs` yields each batch of the layer's input, as codes if there is an `input_grid`."""
     weight = layer.to_matrix(job.tensor(layer.weight))
@@ -50,7 +52,9 @@ def fit(
         sums = MomentSums()
         for x, y in blocks:
             sums.add(x, y)
-        result = fit_layer(weight, sums.moments(), finest, job.settings.seed)
+        result = fit_layer(
+            weight, sums.moments(), finest, job.settings.seed, tap_emphasis(layer.kernel, coherence)
+        )
     return layer_record(
         layer.from_matrix(result.codes), bits, result.scale, result.bias, input_grid
     )

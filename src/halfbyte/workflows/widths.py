@@ -12,7 +12,7 @@ from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Point
 from halfbyte.grid import code_limits
 from halfbyte.methods.allocation import cheapest_steps
-from halfbyte.methods.ranges import search_range
+from halfbyte.methods.ranges import lifted, search_range
 from halfbyte.methods.rounding import search_scales
 from halfbyte.methods.sensitivity import innovation
 from halfbyte.workflows.job import Job
@@ -25,9 +25,16 @@ _WINOGRAD_WEIGHT_BITS = 5
 _WINOGRAD_CODE = 14
 # Costs are estimates, so nothing falls far below what was asked for.
 DEEPEST_CUT = 2
-# In a layer with fewer inputs, ordering the channels by width takes more bytes than it gains.
+# In smaller layers, ordering the channels by width takes more bytes than it gains.
 _LEAST_MIXED_FAN_IN = 64
+_LEAST_MIXED_WEIGHTS = 16384
+_LEAST_PACKED_SHARE = 0.02
 _COSTED_COLUMNS = 4608
+# On the narrowest grids, feedback runs into the ends and errors stop behaving like noise.
+SATURATION = {2: 2.2, 3: 1.2}
+
+
+Widths = dict[Layer, Tensor]
 
 
 def _keeps_winograd(job: Job, layer: Layer) -> bool:
@@ -81,32 +88,58 @@ def weight_widths(job: Job, seen: Observations, spent_bytes: int) -> dict[str, T
 
     That includes the nodes that unpack mixed widths, and `spent_bytes` of other additions.
     """
-    nominal, device = job.settings.weights, job.network.device
-    widths = {
-        layer.name: torch.full((layer.channels,), job.widths[layer.name].weights, device=device)
-        for layer in job.layers
-    }
+    nominal = job.settings.weights
+    uniform = {x: torch.full((x.channels,), job.widths[x.name].weights) for x in job.layers}
     movable = [layer for layer in job.layers if _is_movable(job, layer, seen)]
-    if not movable or not job.settings.allocation or nominal >= 7:
-        return widths
-    least = max(2, nominal - DEEPEST_CUT)
-    costs, sizes, overhead = [], [], spent_bytes + packing.STREAMS_OVERHEAD
-    for layer in movable:
-        table = _weight_costs(job, layer, seen, least)
-        mixed = (
-            layer.fan_in >= _LEAST_MIXED_FAN_IN
-            and layer.weight.size >= 100 * packing.LAYER_OVERHEAD
+    chosen = uniform
+    if movable and job.settings.allocation and nominal < 7:
+        least = max(2, nominal - DEEPEST_CUT)
+        tables = {layer: _weight_costs(job, layer, seen, least).cpu() for layer in movable}
+        moved = _moved(
+            tables, least, _with_packed_ends(job, uniform), _bytes(uniform) - spent_bytes
         )
-        costs.append(table if mixed else table.sum(0, keepdim=True))
-        sizes.append(torch.full((len(costs[-1]),), layer.weight.size // len(costs[-1])))
-        order_bytes = layer.channels * packing.order_dtype(layer.channels).itemsize
-        overhead += packing.LAYER_OVERHEAD + order_bytes if mixed else packing.LAYER_OVERHEAD // 3
-    table, size = torch.cat(costs).cpu(), torch.cat(sizes)
-    steps = cheapest_steps(table, size, (nominal - least) * int(size.sum()) - 8 * overhead)
-    if table.take_along_dim(steps[:, None], 1).sum() < table[:, nominal - least].sum():
-        for layer, own in zip(movable, steps.split([len(part) for part in costs]), strict=True):
-            widths[layer.name] = (least + own).expand(layer.channels).contiguous().to(device)
-    return widths
+
+        def cost(widths: Widths) -> float:
+            picks = (table.gather(1, widths[x][:, None] - least) for x, table in tables.items())
+            return sum(float(pick.sum()) for pick in picks)
+
+        chosen = moved if moved and cost(moved) < cost(uniform) else uniform
+    return {layer.name: bits.to(job.network.device) for layer, bits in chosen.items()}
+
+
+def _bytes(widths: Widths) -> int:
+    codes = sum(-(-int(bits.sum()) * layer.fan_in // 8) for layer, bits in widths.items())
+    return codes + packing.overhead([bits.numpy() for bits in widths.values()])
+
+
+def _with_packed_ends(job: Job, widths: Widths) -> Widths:
+    """Codes within ±63 fit 7 bits, so a large first or last layer gives up a bit and loses nothing."""
+    total = sum(layer.weight.size for layer in job.layers) * job.settings.weights
+    ends = (layer for layer in job.layers if job.widths[layer.name].end)
+    large = [x for x in ends if x.weight.size >= _LEAST_PACKED_SHARE * total]
+    return widths if job.settings.full_range else widths | {x: widths[x] - 1 for x in large}
+
+
+def _moved(tables: Widths, least: int, widths: Widths, allowed_bytes: int) -> Widths | None:
+    """Return the widths of least cost within `allowed_bytes`. Only layers in `tables` change."""
+    costs = [t if _mixes_widths(x) else t.sum(0, keepdim=True) for x, t in tables.items()]
+    sizes = torch.cat(
+        [torch.full((len(c),), x.weight.size // len(c)) for x, c in zip(tables, costs, strict=True)]
+    )
+    budget = sum(int((widths[x] - least).sum()) * x.fan_in for x in tables)
+    budget += 8 * (allowed_bytes - _bytes(widths))
+    while budget >= 0:  # The overhead depends on the result, so the budget shrinks until it fits.
+        steps = cheapest_steps(torch.cat(costs), sizes, budget)
+        parts = zip(tables, steps.split(list(map(len, costs))), strict=True)
+        widths = widths | {x: (least + own).expand(x.channels).contiguous() for x, own in parts}
+        if (excess := _bytes(widths) - allowed_bytes) <= 0:
+            return widths
+        budget = int(steps @ sizes) - 8 * excess
+    return None
+
+
+def _mixes_widths(layer: Layer) -> bool:
+    return layer.fan_in >= _LEAST_MIXED_FAN_IN and layer.weight.size >= _LEAST_MIXED_WEIGHTS
 
 
 def _weight_costs(job: Job, layer: Layer, seen: Observations, least: int) -> Tensor:
@@ -117,10 +150,13 @@ def _weight_costs(job: Job, layer: Layer, seen: Observations, least: int) -> Ten
     exposure = (
         variance.view(layer.groups, -1).mean(1).repeat_interleave(layer.channels // layer.groups)
     )
-    exposure = (exposure + 0.01 * exposure.mean()) * layer.fan_in / rows.shape[1]
+    exposure = lifted(exposure, seen.sensitivities[layer.name] * rows.square().sum(1), 0.01)
+    exposure *= layer.fan_in / rows.shape[1]
     costs = torch.full((layer.channels, 8 - least), math.inf, device=rows.device)
     for bits in range(least, (_WINOGRAD_WEIGHT_BITS if _is_winograd_weight(job, layer) else 7) + 1):
         limits = limits_for(job, layer, torch.full_like(rows[:, :1], bits))
         errors = search_scales(rows, *limits, candidates=6)[1][:, 0]
-        costs[:, bits - least] = seen.sensitivities[layer.name] * exposure * errors
+        costs[:, bits - least] = (
+            seen.sensitivities[layer.name] * exposure * errors * SATURATION.get(bits, 1)
+        )
     return costs

@@ -20,6 +20,7 @@ from halfbyte.workflows.widths import activation_widths, weight_widths
 
 # Room above the largest value seen, where what will really come may be larger.
 HEADROOM = 1.25
+_ENOUGH_SAMPLES = 32
 
 
 def run(job: Job) -> Quantization:
@@ -52,16 +53,18 @@ def run(job: Job) -> Quantization:
             seen.targets.pop(layer.name),
             result.activations.get(name_of(layer.input)),
             factors.outputs.get(layer.name),
+            seen.coherence.get(layer.name, 1.0),
         )
         result.layers[layer.name] = factors.noted(layer.name, record)
     return result
 
 
 def _grid(job: Job, point: Point, summary: Summary, bits: int) -> ActivationGrid:
-    made_up = job.calibration.real < 32 and bits == 8
-    if point.feeds_layers and not made_up:
-        return grid_record(search_range(summary, bits)[0])
-    ends = torch.stack([summary.least.min(), summary.most.max()]) * HEADROOM
+    # What leads only to the outputs is not clipped: the extremes there are often the answer.
+    grid = search_range(summary, bits)[0] if point.feeds_layers else summary.full_grid(bits)
+    if point.feeds_layers and (bits < 8 or job.calibration.real >= _ENOUGH_SAMPLES):
+        return grid_record(grid)
+    ends = torch.stack([grid.low, grid.high]) * grid.scale * HEADROOM
     for bounds in (clamp_bounds(point.members[0].producer()), useful_range(point.measured)):
         ends = ends.clamp(*bounds) if bounds else ends
     return grid_record(Grid.spanning(ends[0], ends[1], bits))
