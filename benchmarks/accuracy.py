@@ -89,6 +89,7 @@ def main(
     ] = None,
     with_peers: Annotated[bool, typer.Option("--peers", help="Run the peers too.")] = False,
     latency: Annotated[bool, typer.Option(help="Time each file beside its int8 model.")] = False,
+    images: Annotated[int | None, typer.Option(help="Score a random subset of this size.")] = None,
 ) -> None:
     cases = [
         case
@@ -101,7 +102,7 @@ def main(
     print_header("", "top-1", "float", "agreement", "KL", *sizes, *timed)
     for model, group in itertools.groupby(cases, lambda case: case.model):
         with tempfile.TemporaryDirectory() as scratch:
-            task = Task(model, data, Path(scratch))
+            task = Task(model, data, Path(scratch), images)
             for case in group:
                 print_row(run(case, task, latency))
 

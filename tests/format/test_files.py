@@ -60,7 +60,8 @@ def test_export_holds_the_same_integers_as_plain_qdq(mixed):
     assert model.opset_import[0].version == 13
     assert not {node.op_type for node in model.graph.node} & {"Cast", "Split", "Gather", "Mul"}
     for name, layer in packed.layers.items():
-        np.testing.assert_array_equal(plain.layers[name].codes, layer.codes)
+        np.testing.assert_array_equal(plain.layers[name].weight(), layer.weight())
+        np.testing.assert_array_equal(plain.layers[name].scale, np.abs(layer.scale))
     np.testing.assert_array_equal(run(plain, pictures(4, 1)), run(packed, pictures(4, 1)))
     assert all(layer.integer_kernel for layer in halfbyte.inspect(plain).layers)
 

@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import onnx_ir as ir
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -48,5 +49,10 @@ def test_weights_take_their_bits_and_the_stated_overhead():
     rng = np.random.default_rng(0)
     layers = {str(i): random_layer(rng.integers(2, 8, 64), 576 + i, rng) for i in range(12)}
     exact = sum(layer.weight_bytes for layer in layers.values())
-    allowed = packing.STREAMS_OVERHEAD + len(layers) * (packing.LAYER_OVERHEAD + 64)
-    assert exact < packed_model(layers)[0].ByteSize() <= exact + allowed
+    model = packed_model(layers)[0]
+    del model.graph.output[:], model.graph.value_info[:]
+    del model.graph.node[-len(layers) :]  # The Identity nodes that name the outputs.
+    for node in model.graph.node:
+        node.ClearField("name")
+    stated = packing.overhead([layer.bits for layer in layers.values()])
+    assert model.ByteSize() - exact == pytest.approx(stated, rel=0.05)

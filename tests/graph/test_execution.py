@@ -53,7 +53,8 @@ def checked_network(model, x):
         "a = Transpose<perm=[0,2,3,1]>(c) y = LayerNormalization(a, four, four)",
         "a = Transpose<perm=[0,2,3,1]>(c) b = MatMul(a, square) y = Add(b, four)",
         "a = ReduceMean(c, spatial) b = Squeeze(a, spatial) y = Unsqueeze(b, spatial)",
-        "a = ReduceMean<keepdims=0>(c, spatial) b = Gemm<alpha=2.0, beta=3.0>(a, square, four) y = Unsqueeze(b, spatial)",
+        "a = ReduceMean<keepdims=0>(c, spatial) "
+        "b = Gemm<alpha=2.0, beta=3.0>(a, square, four) y = Unsqueeze(b, spatial)",
         "a, b = Split<axis=1, num_outputs=2>(c) y = Concat<axis=2>(b, a)",
         "y = Slice(c, starts, ends, spatial)",
         "y = Gather<axis=1>(c, starts)",
@@ -112,7 +113,8 @@ def test_patches_times_the_matrix_equal_the_convolution(rank, groups, padding, s
 def test_an_old_model_with_a_batch_of_one_runs_in_batches():
     model = parsed(
         """g (float[1,3,4,4] x) => (float[1,5] y) {
-            c = Conv(x, w) n = BatchNormalization(c, two, two, two, two) r = Clip<min=0.0, max=6.0>(n)
+            c = Conv(x, w) n = BatchNormalization(c, two, two, two, two)
+            r = Clip<min=0.0, max=6.0>(n)
             f = Reshape(r, shape) m = MatMul(f, dense) y = Add(m, bias) }""",
         opset=9,
         w=RNG.normal(size=(2, 3, 3, 3)),

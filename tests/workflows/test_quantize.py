@@ -78,7 +78,15 @@ def test_each_of_the_papers_methods_helps(residual):
 
     assert loss(8, 3, "clipping") < loss(8, 3) > loss(8, 3, "allocation")
     assert loss(3, 8, "correction") < loss(3, 8)
-    assert loss(5, 8, "correction", "allocation") < loss(5, 8, "correction")
+
+
+def test_the_papers_allocation_lowers_the_weight_error(residual):
+    def weights(**options):
+        result = quick(residual, method="aciq", activations=32, allow_collapse=True, **options)
+        return np.concatenate([layer.weight().ravel() for layer in result.layers.values()])
+
+    exact = weights(weights=8)
+    assert np.std(weights() - exact) < 0.9 * np.std(weights(allocation=False) - exact)
 
 
 def test_keep_overrides_layers_by_name(residual):

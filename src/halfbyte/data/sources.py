@@ -100,7 +100,7 @@ def peek_arrays(data: Any) -> tuple[list[Any], Any]:
         item = _opened(data, stack)
         if isinstance(item, Iterator):
             first = list(itertools.islice(item, 1))
-            item, data = first[0] if first else None, itertools.chain(first, item)
+            item, data = first[0] if first else None, itertools.chain(first, data)
         elif _is_dataset(item) and not hasattr(item, "shape"):
             item = item[0] if len(item) else None
         elif isinstance(item, Iterable) and not (isinstance(item, tuple) or _is_one_batch(item, 1)):
@@ -114,5 +114,5 @@ def peek_arrays(data: Any) -> tuple[list[Any], Any]:
 def batches(samples: Iterable[Feeds], size: int) -> Iterator[Feeds]:
     """Join neighbouring samples of equal shape into batches of at most `size`."""
     for _, alike in itertools.groupby(samples, lambda feeds: [x.shape for x in feeds.values()]):
-        while group := list(itertools.islice(alike, size)):  # noqa: B031
+        while group := list(itertools.islice(alike, size)):
             yield {name: np.concatenate([feeds[name] for feeds in group]) for name in group[0]}

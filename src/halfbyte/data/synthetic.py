@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageFilter
 
 _LEAVES = 255
 _TEXTURES = 6
@@ -96,7 +96,7 @@ def variation(sample: np.ndarray, channels_last: bool, rng: np.random.Generator)
     zoomed = (
         picture.resize((width, height), Image.Resampling.BICUBIC, box) for picture in pictures
     )
-    result = np.stack([ImageOps.mirror(picture) if mirror else picture for picture in zoomed])
+    result = np.stack([np.asarray(picture) for picture in zoomed])[..., :: -1 if mirror else 1]
     result = result.clip(planes.min((1, 2), keepdims=True), planes.max((1, 2), keepdims=True))
     return np.ascontiguousarray(
         result.transpose(1, 2, 0) if channels_last else result, sample.dtype

@@ -25,7 +25,10 @@ def lowest_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
         schema = onnx.defs.get_schema(node.op_type, current)
         for name, declared in schema.attributes.items():  # Defaults need no saying.
             default = declared.default_value
-            if default.name and attribute(node, name) == ir.from_proto(default).value:
+            if (
+                default.name
+                and attribute(node, name) == ir.serde.deserialize_attribute(default).value
+            ):
                 del node.attributes[name]
         needed = max(needed, _OLDEST if node.op_type in _STABLE else schema.since_version)
     for opset in range(needed, current):

@@ -71,7 +71,8 @@ def _stream(editor: Editor, parts: list[np.ndarray], width: int) -> list[ir.Valu
         value = _plane(editor, codes >> shift, top)
     for size in rest:
         shift -= size
-        value = editor.op("Mul", value, editor.shared_constant(np.int8(2**size)))
+        for _ in range(size):  # OpenVINO takes a Mul here for dequantization, and stops folding.
+            value = editor.op("Add", value, value)
         value = editor.op("Add", value, _plane(editor, (codes >> shift) & (2**size - 1), size))
     sizes = editor.constant(np.array([len(part) for part in parts], np.int64))
     split = editor.node("Split", value, sizes, outputs=len(parts))
@@ -84,14 +85,17 @@ def _plane(editor: Editor, codes: np.ndarray, size: int) -> ir.Value:
         return editor.constant(codes)
     if size == 4:
         return editor.op("Cast", editor.constant(codes.astype(ml_dtypes.int4)), to=ir.DataType.INT8)
-    # Field k of byte i holds code k·bytes + i, so that each shift runs over a long row.
-    shifts = np.arange(0, 8, size, dtype=np.uint8)[:, None]
-    fields = codes.astype(np.uint8).reshape(len(shifts), -1)
-    packed = editor.constant(np.bitwise_or.reduce(fields << shifts))
-    shifted = editor.op("BitShift", packed, editor.shared_constant(shifts), direction="RIGHT")
-    masked = editor.op("BitwiseAnd", shifted, editor.shared_constant(np.uint8(2**size - 1)))
-    flat = editor.op("Reshape", masked, editor.shared_constant(np.array([-1], np.int64)))
-    return editor.op("Cast", flat, to=ir.DataType.INT8)
+    # A table unpacks each byte. Shifts would be smaller, but OpenVINO does not fold them.
+    shifts = np.arange(0, 8, size, dtype=np.uint8)
+    fields = codes.astype(np.uint8).reshape(-1, len(shifts))
+    packed = editor.constant(fields @ (1 << shifts))
+    table = ((np.arange(256)[:, None] >> shifts) % 2**size).astype(ml_dtypes.int4)
+    unpacked = editor.op(
+        "Gather",
+        editor.op("Cast", editor.shared_constant(table), to=ir.DataType.INT8),
+        editor.op("Cast", packed, to=ir.DataType.INT32),
+    )
+    return editor.op("Reshape", unpacked, editor.shared_constant(np.array([-1], np.int64)))
 
 
 def _assemble(editor: Editor, layer: QuantizedLayer, pieces: list[ir.Value]) -> ir.Value:
@@ -107,8 +111,6 @@ def _assemble(editor: Editor, layer: QuantizedLayer, pieces: list[ir.Value]) -> 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda node, a, b: [a + b],
-    "BitShift": lambda node, x, shifts: [x >> shifts],
-    "BitwiseAnd": lambda node, a, b: [a & b],
     "Cast": lambda node, x: [x.astype(ir.DataType(attribute(node, "to")).numpy())],
     "Concat": lambda node, *parts: [np.concatenate(parts, attribute(node, "axis"))],
     "Gather": lambda node, x, index: [np.take(x, index, attribute(node, "axis", 0))],

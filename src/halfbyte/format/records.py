@@ -1,6 +1,6 @@
 """What a quantized network consists of."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class ActivationGrid:
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """weight = scale · codes + offset, by output channel (axis 0 of `codes`).
+    """weight = scale · codes + offset, by output channel (axis 0). A scale may be negative.
 
     An int32 bias is in units of input scale × weight scale, which integer kernels need; a layer
     with a float32 bias runs in float. The factors say how the layer's channels differ from the
@@ -60,6 +60,12 @@ class QuantizedLayer:
     def by_channel(self, values: np.ndarray) -> np.ndarray:
         """Shape one value per output channel to broadcast against the codes."""
         return values.reshape(-1, *[1] * (self.codes.ndim - 1))
+
+    def with_positive_scales(self) -> "QuantizedLayer":
+        """Return the same integer layer, with each negative scale's sign moved into its codes."""
+        sign = np.where(self.scale < 0, -1, 1).astype(np.int8)
+        codes = self.codes * self.by_channel(sign)
+        return replace(self, codes=codes, scale=np.abs(self.scale), bias=self.bias * sign)
 
     def weight(self) -> np.ndarray:
         weight = self.codes * self.by_channel(self.scale)

@@ -50,7 +50,7 @@ def guess_inputs(module: nn.Module, arrays: Sequence[Any], size: Any) -> list[In
         size = [side for side in arrays[0].shape if side > 4][-2:]
     if size is None or rank != 4:
         raise HalfbyteError(
-            "the module's input shape is not known; give data as float arrays, or crop=SIZE for images"
+            "the module's input shape is unknown; give float arrays, or crop=SIZE for images"
         )
     shape = (None, getattr(first, "in_channels", 3), *np.broadcast_to(size, 2).tolist())
     return [Input("input", np.dtype("f4"), shape)]

@@ -18,8 +18,8 @@ from halfbyte.storage import Budget, Shelf
 
 def grid_record(grid: Grid) -> ActivationGrid:
     bits = torch.log2(grid.high - grid.low + 1).round()
-    scale, zero, bits = (x.numpy(force=True) for x in (grid.scale, -grid.low, bits))
-    return ActivationGrid(scale, zero.astype(np.uint8), bits.astype(np.uint8))
+    scale, zero, width = (x.numpy(force=True) for x in (grid.scale, -grid.low, bits))
+    return ActivationGrid(scale, zero.astype(np.uint8), width.astype(np.uint8))
 
 
 def record_grid(record: ActivationGrid, device: torch.device) -> Grid:

@@ -99,7 +99,11 @@ def _upgraded(model: ir.Model) -> ir.Model:
     }
     for name, tensor in large.items():
         value = graph.initializers.pop(name)
-        value.const_value, value.dtype, value.shape = None, tensor.dtype, tensor.shape
+        value.const_value, value.dtype, value.shape = (
+            None,
+            tensor.dtype,
+            ir.Shape(tensor.shape.numpy()),
+        )
         graph.inputs.append(value)
     try:
         model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OPSET))

@@ -7,9 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from halfbyte.grid import Grid
+from halfbyte.grid import Grid, squared_errors
 
 Distribution = Literal["laplace", "gauss"]
+# Real tails are heavier than either fit, and what is clipped there is the strongest signal.
+_CLIP_WEIGHT = 2.0
 
 
 def expected_error(alpha: float, bits: int, distribution: Distribution) -> float:
@@ -45,15 +47,17 @@ def aciq_range(
 
     Pass a flat tensor for one range, or [channels, samples] for one per channel; `bits` may then
     differ by channel. With `relu`, `values` are those before the ReLU and the range starts at 0.
-    With no `distribution`, the one that quantizes the whole tensor with less error is used.
+    With no `distribution`, the one that quantizes the whole tensor with less error is used,
+    counting clipping error twice.
     """
     bits = torch.as_tensor(bits, device=values.device).expand(values.shape[:-1])
     if distribution is None:
-        rectified = values.relu() if relu else values
+        rectified = torch.atleast_2d(values.relu() if relu else values)
 
         def error(ends: tuple[Tensor, Tensor]) -> float:
-            grid = Grid.spanning(ends[0][..., None], ends[1][..., None], bits[..., None])
-            return (grid.snap(rectified) - rectified).square().sum().item()
+            least, most = ends[0].maximum(values.amin(-1)), ends[1].minimum(values.amax(-1))
+            grid = Grid.spanning(*(x.reshape(-1, 1) for x in (least, most, bits)))
+            return float(squared_errors(rectified, grid, None, _CLIP_WEIGHT).sum())
 
         fits = aciq_range(values, bits, "laplace", relu), aciq_range(values, bits, "gauss", relu)
         return min(fits, key=error)

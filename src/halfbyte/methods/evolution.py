@@ -13,7 +13,9 @@ from halfbyte.grid import Grid, as_array
 from halfbyte.jit import in_threads, kernel
 
 _PARTNERS = 8
-HEAT = 0.1
+# Early on, a mutation survives if it adds less than this share of one step's error. That pays
+# in full only with about a hundred mutations a weight.
+_HEAT = 0.1
 
 
 def evolve_codes(
@@ -34,14 +36,8 @@ def evolve_codes(
     limits = as_array(grid.low[..., 0]), as_array(grid.high[..., 0])
     seeds = np.random.SeedSequence(seed).generate_state(groups * outputs, np.uint64)
     arguments = (*state, *map(as_array, fixed), partners.int().numpy(force=True), *limits, seeds)
-    in_threads(
-        _evolve,
-        groups * outputs,
-        torch.get_num_threads(),
-        *arguments,
-        mutations,
-        np.float32(HEAT * min(1, mutations / inputs / 100)),
-    )
+    heat = np.float32(_HEAT * min(1, mutations / inputs / 100))
+    in_threads(_evolve, groups * outputs, torch.get_num_threads(), *arguments, mutations, heat)
     return torch.from_numpy(state[0]).to(codes), torch.from_numpy(state[1]).to(codes)
 
 

@@ -2,16 +2,25 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from halfbyte.grid import Grid
 from halfbyte.methods.evolution import evolve_codes
 from halfbyte.methods.moments import Moments, MomentSums
-from halfbyte.methods.rounding import choose_scales, refit, round_with_feedback, search_scales
+from halfbyte.methods.rounding import (
+    at_least,
+    choose_scales,
+    refit,
+    round_on_best_scale,
+    round_with_feedback,
+    search_scales,
+)
 
-MUTATIONS_PER_WEIGHT = 8
-MUTATIONS = 8_000_000
+# A layer gets about this many mutations, within these limits for each weight.
+_MUTATIONS = 8_000_000
+_MUTATIONS_PER_WEIGHT = 8, 200
 WIDE_BLOCK = 1024
 
 
@@ -27,17 +36,17 @@ class Fit:
 def fit_layer(
     weight: Tensor, moments: Moments, finest: Grid, seed: int, emphasis: Tensor | None = None
 ) -> Fit:
-    """Fit codes within the limits of `finest`, on scales no smaller than its."""
+    """Fit codes within the limits of `finest`, on scales no finer than its."""
     objective = refit(weight, moments, emphasis)
-    scale = choose_scales(objective, finest.low, finest.high).clamp(min=finest.scale)
-    codes = round_with_feedback(objective, replace(finest, scale=scale))
+    scale = at_least(choose_scales(objective, finest.low, finest.high), finest.scale)
+    codes, scale = round_on_best_scale(objective, replace(finest, scale=scale), finest.scale)
     gradient = codes @ objective.hessian - objective.pull / scale
-    mutations = codes.shape[2] * min(max(MUTATIONS // codes.numel(), MUTATIONS_PER_WEIGHT), 200)
+    mutations = codes.shape[2] * int(np.clip(_MUTATIONS // codes.numel(), *_MUTATIONS_PER_WEIGHT))
     codes, gradient = evolve_codes(codes, gradient, objective.hessian, finest, mutations, seed)
     # The best scale for these codes is q·H·idealᵀ / q·H·qᵀ.
     along = (codes * objective.pull).sum(2, True)
-    best = along / ((codes * gradient).sum(2, True) + along / scale)
-    scale = torch.where(best > finest.scale, best, scale).clamp(scale / 2, scale * 2)
+    ratio = along / (scale * (codes * gradient).sum(2, True) + along)
+    scale = at_least(scale * ratio.nan_to_num(1).clamp(0.5, 2), finest.scale)
     bias = moments.target_mean[..., None] - scale * (codes @ moments.input_mean[..., None])
     return Fit(codes, scale, bias)
 
@@ -50,7 +59,7 @@ def fit_wide_layer(weight: Tensor, inputs: Tensor, targets: Tensor, finest: Grid
     """
     limits = finest.low.view(-1, 1), finest.high.view(-1, 1)
     scale = search_scales(weight.flatten(0, 1), *limits)[0].view_as(finest.low)
-    grid = replace(finest, scale=scale.clamp(min=finest.scale))
+    grid = replace(finest, scale=at_least(scale, finest.scale))
     blocks = [slice(start, start + WIDE_BLOCK) for start in range(0, weight.shape[2], WIDE_BLOCK)]
     residual = targets - sum(inputs[..., block] @ weight[..., block].mT for block in blocks)
     codes = torch.empty_like(weight)

@@ -26,7 +26,7 @@ class MomentSums:
         self._rows = 0
 
     def add(self, inputs: Tensor, targets: Tensor) -> None:
-        """Add inputs [groups, rows, inputs] and targets [groups, rows, outputs]; both are used up."""
+        """Add [groups, rows, inputs] and [groups, rows, outputs]; both are used up."""
         if not self._rows:
             # Summing around the first block's mean keeps float32 from cancelling.
             self._origins = inputs.mean(1, keepdim=True), targets.mean(1, keepdim=True)

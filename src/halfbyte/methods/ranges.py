@@ -9,7 +9,7 @@ from halfbyte.grid import Grid, squared_errors
 from halfbyte.methods.aciq import optimal_alpha
 
 # Rounding errors are noise that later layers average out. Clipping errors all point one way.
-CLIP_PENALTY = 1.5
+_CLIP_PENALTY = 1.5
 _CANDIDATES = 16
 
 
@@ -55,10 +55,10 @@ class Summary:
     def costs(self, grids: Grid) -> Tensor:
         """Return the expected cost at the output of each of several grids."""
         sampled = self.values.shape[1]
-        bulk = squared_errors(self.values, grids, clip_penalty=CLIP_PENALTY) / sampled
+        bulk = squared_errors(self.values, grids, clip_penalty=_CLIP_PENALTY) / sampled
         # The extremes stand for the tail that lies between the sample and all that was seen.
         extremes = torch.stack([self.least, self.most], 1)
-        tail = squared_errors(extremes, grids, clip_penalty=CLIP_PENALTY)
+        tail = squared_errors(extremes, grids, clip_penalty=_CLIP_PENALTY)
         return self.sensitivity @ (bulk + tail / (sampled * self.count) ** 0.5)
 
 

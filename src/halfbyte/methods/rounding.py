@@ -4,7 +4,7 @@ Weights are [groups, outputs, inputs] throughout.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,13 +15,13 @@ from halfbyte.jit import kernel
 from halfbyte.methods.moments import Moments
 
 _BLOCK = 128
-DAMP = 0.005
-DAMP_ROWS = 1.0
-BETA = 0.4
-RHO = 0.8
-UNDAMP = 0
-DAMP_OWN = 0.5
-CLIP = 1.5
+_LEAST_DAMPING = 0.005
+_CLIP_PENALTY = 1.5  # Feedback widens the weights, so more is clipped than the search sees.
+_EMPHASIS = 0.4
+_TAP_CORRELATION = 0.8
+# Small layers are rounded on several scales, within this many products in all.
+_TRIAL_PRODUCTS = 1 << 31
+_MOST_TRIALS = 32
 
 
 @dataclass(frozen=True)
@@ -45,37 +45,34 @@ def tap_emphasis(kernel: tuple[int, ...], coherence: float) -> Tensor | None:
     """
     if math.prod(kernel) == 1:
         return None
-    taps = torch.cartesian_prod(*(torch.arange(float(size)) for size in kernel)).view(
-        -1, len(kernel)
-    )
-    return BETA * (coherence - 1) * RHO ** torch.cdist(taps, taps, p=1)
+    taps = torch.ones(kernel).nonzero().float()
+    return _EMPHASIS * (coherence - 1) * _TAP_CORRELATION ** torch.cdist(taps, taps, p=1)
 
 
 def refit(weight: Tensor, moments: Moments, emphasis: Tensor | None = None) -> Objective:
-    """Pose min E‖y − w·x‖² + Σ λ_j·(w_j − weight_j)², where x is the quantized input and y the
-    float output. Its solution cancels what it can of earlier layers' error.
+    """Pose min E‖y − w·x‖² + (w − weight)·P·(w − weight)ᵀ, where x is the quantized input and y
+    the float output. Its solution cancels what it can of earlier layers' error.
 
-    The moments' covariance is used up.
+    P is a diagonal damping, plus `emphasis` ⊗ the covariance of channels. The moments' covariance
+    is used up.
     """
     hessian = moments.covariance
     variance = hessian.diagonal(dim1=1, dim2=2)
     # The fewer rows there are for each input, the more the trained weights are trusted.
-    strength = DAMP + DAMP_ROWS * weight.shape[2] / moments.rows
+    strength = _LEAST_DAMPING + weight.shape[2] / moments.rows
     typical = variance.mean(1, keepdim=True).clamp(min=0)
     typical += 1e-3 * typical.mean() + 1e-6 * moments.input_mean.square().mean() + 1e-30
-    damping = strength * (DAMP_OWN * variance.clamp(min=0) + (1 - DAMP_OWN) * typical)
+    damping = strength * (variance.clamp(min=0) + typical) / 2
     variance += damping
     pull = moments.cross + weight * damping[:, None]
     if emphasis is not None:
         groups, taps = len(hessian), len(emphasis)
         blocks = hessian.view(groups, taps, -1, taps, hessian.shape[1] // taps)
         channels = blocks.diagonal(dim1=1, dim2=3).mean(-1)
-        channels.diagonal(dim1=1, dim2=2).sub_(damping.view(groups, taps, -1).mean(1) * UNDAMP)
         emphasis = emphasis.to(hessian)
         blocks.addcmul_(emphasis[:, None, :, None], channels[:, None, :, None, :])
-        pull += (
-            emphasis @ weight.view(groups, -1, taps, channels.shape[1]) @ channels[:, None]
-        ).view_as(pull)
+        by_tap = weight.reshape(groups, -1, taps, channels.shape[1])
+        pull += ((emphasis @ by_tap).flatten(1, 2) @ channels).view_as(pull)
 
     order = variance.argsort(dim=1, stable=True)
     ordered = hessian.take_along_dim(order[..., None], 1).take_along_dim(order[:, None], 2)
@@ -88,13 +85,22 @@ def refit(weight: Tensor, moments: Moments, emphasis: Tensor | None = None) -> O
 def search_scales(
     rows: Tensor, low: Tensor, high: Tensor, importance: Tensor | None = None, candidates: int = 16
 ) -> tuple[Tensor, Tensor]:
-    """Return the scale with the least rounding error for each of [rows, inputs], and that error."""
-    widest = Grid.covering(rows, low, high).scale
+    """Return the scale with the least rounding error for each of [rows, inputs], and that error.
+
+    Codes reach one further below zero than above. A negative scale gives that code to the other
+    tail, which takes a tenth off the error at 4 bits.
+    """
     # Narrow grids gain from clipping most of the range, wide ones only a little of it.
     shrink = (0.2 + 0.08 * high.log2()) ** torch.linspace(0, 1, candidates, device=rows.device)
-    grids = Grid(widest * shrink, low, high)
-    errors, best = squared_errors(rows, grids, importance, CLIP).min(1, keepdim=True)
+    ends = torch.stack(rows.aminmax(dim=1), 1)
+    scales = [sign * Grid.covering(sign * ends, low, high).scale * shrink for sign in (1, -1)]
+    grids = Grid(torch.cat(scales, 1), low, high)
+    errors, best = squared_errors(rows, grids, importance, _CLIP_PENALTY).min(1, keepdim=True)
     return grids.scale.take_along_dim(best, 1), errors
+
+
+def at_least(scale: Tensor, least: Tensor) -> Tensor:
+    return scale.abs().clamp(min=least).copysign(scale)
 
 
 def choose_scales(objective: Objective, low: Tensor, high: Tensor) -> Tensor:
@@ -103,6 +109,26 @@ def choose_scales(objective: Objective, low: Tensor, high: Tensor) -> Tensor:
     importance = pivots.take_along_dim(objective.order.argsort(1), 1) / pivots.mean(1, True)
     rows = objective.ideal.flatten(0, 1)
     return search_scales(rows, low.view(-1, 1), high.view(-1, 1), importance)[0].view_as(low)
+
+
+def round_on_best_scale(objective: Objective, grid: Grid, least: Tensor) -> tuple[Tensor, Tensor]:
+    """Round on scales around the grid's, none finer than `least`; return each row's best
+    codes and scale. Each scale is a fresh draw of the errors, so short rows gain most."""
+    groups, outputs, inputs = objective.ideal.shape
+    trials = min(_TRIAL_PRODUCTS // (groups * outputs * inputs**2), _MOST_TRIALS)
+    if trials < 3:
+        return round_with_feedback(objective, grid), grid.scale
+    stretch = torch.linspace(0.92, 1.16, trials, device=least.device)
+    scale = at_least(grid.scale * stretch, least).view(groups, -1, 1)
+    ideal, low, high = (
+        x.repeat_interleave(trials, 1) for x in (objective.ideal, grid.low, grid.high)
+    )
+    codes = round_with_feedback(replace(objective, ideal=ideal), Grid(scale, low, high))
+    errors = codes * scale - ideal
+    costs = (errors @ objective.hessian * errors).view(groups, outputs, trials, -1).sum(3)
+    best = costs.argmin(2)
+    rows = (best + trials * torch.arange(outputs, device=best.device))[..., None]
+    return codes.take_along_dim(rows, 1), scale.take_along_dim(rows, 1)
 
 
 def round_with_feedback(objective: Objective, grid: Grid) -> Tensor:

@@ -11,7 +11,7 @@ from halfbyte.methods.ranges import Summary
 
 # Calibration images are often ones that the model has memorised. Softening its confidence brings
 # their Fisher information closer to that of unseen ones.
-TEMPERATURE = 1.5
+_TEMPERATURE = 1.5
 _ISOTROPIC_SHARE = 0.05
 _WIDEST_COVARIANCE = 4096
 
@@ -25,7 +25,7 @@ def probe_loss(output: Tensor, generator: torch.Generator) -> Tensor:
         return (noise * output).sum() / (spread * size**0.5 + 1e-12)
     if output.min() >= 0 and (output.sum(1) - 1).abs().max() < 1e-2:
         output = (output + 1e-30).log()
-    chances = (output.detach() / TEMPERATURE).softmax(1)
+    chances = (output.detach() / _TEMPERATURE).softmax(1)
     chances = chances.lerp(torch.full_like(chances, 1 / output.shape[1]), _ISOTROPIC_SHARE)
     direction = chances.sqrt() * noise
     return ((direction - chances * direction.sum(1, keepdim=True)) * output).sum()

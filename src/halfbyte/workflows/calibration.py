@@ -79,6 +79,7 @@ def gather(
     inputs, rng, budget = session.inputs, np.random.default_rng(seed), Budget(MEMORY_BUDGET)
     layout = image_layout(inputs[0]) if len(inputs) == 1 else None
     wanted = count + (HELD_OUT if eval_data is None else 0)
+    stream: Iterator[Sample]
     if data is None:
         size = _synthetic_size(session, preprocessing)
         log.warning("No --data: calibrating on %d synthetic images.", count)
@@ -117,7 +118,8 @@ def gather(
         originals = (samples[i][name][0] for i in itertools.islice(itertools.cycle(fitted), copies))
         samples.extend({name: variation(x, layout[3], rng)[None]} for x in originals)
         like = np.concatenate([x for x in pictures if x.shape == pictures[0].shape])
-        made = dead_leaves(*(like.shape[1:3] if layout[3] else like.shape[2:]), rng)
+        height, width = like.shape[1:3] if layout[3] else like.shape[2:]
+        made = dead_leaves(height, width, rng)
         missing = itertools.islice(made, count - real - copies)
         samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
         fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()

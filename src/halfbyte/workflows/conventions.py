@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 from PIL import ImageOps
 
-from halfbyte.data.preprocessing import Preprocessing, unknown_range
+from halfbyte.data.preprocessing import Levels, Preprocessing, unknown_range
 from halfbyte.data.samples import Sample
 from halfbyte.metrics import are_probabilities, class_count, log_chances
 from halfbyte.runtime import Session
 
 # ImageNet's range contains those of the next two, so ranges calibrated on it clip neither.
-_CONVENTIONS = {
+_CONVENTIONS: dict[str, tuple[Levels, Levels]] = {
     "ImageNet's": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "-1..1": (0.5, 0.5),
     "0..1": (0.0, 1.0),
@@ -52,7 +52,7 @@ def measure_convention(
 
 
 def _recognition(session: Session, samples: Sequence[Sample], option: Preprocessing) -> float:
-    """Return how much more a picture's classes overlap with its mirror image's than with others'."""
+    """Return how much more a picture's classes overlap with its mirror image's than others'."""
     sides: list[list[np.ndarray]] = [[], []]
     for picture in filter(None, (sample.picture for sample in samples)):
         for side, view in zip(sides, (picture, ImageOps.mirror(picture)), strict=True):

@@ -65,9 +65,10 @@ def evaluate(
         if labelled and None in truth:
             raise HalfbyteError("only some samples have labels; label all of them or none")
         # The reference may name its inputs differently.
-        wanted = judge and judge.run(
-            dict(zip((i.name for i in judge.inputs), feeds.values(), strict=False))
-        )
+        wanted = None
+        if judge:
+            names = (spec.name for spec in judge.inputs)
+            wanted = judge.run(dict(zip(names, feeds.values(), strict=False)))
         tally.add(count, session.run(feeds), wanted, np.array(truth) if labelled else None)
     return tally.scores()
 

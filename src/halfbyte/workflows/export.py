@@ -5,8 +5,8 @@ from typing import Any
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.errors import HalfbyteError
 from halfbyte.files import PathLike
-from halfbyte.format.reader import read
 from halfbyte.format.opsets import lowest_opset
+from halfbyte.format.reader import read
 from halfbyte.format.writer import write
 from halfbyte.model import QuantizedModel
 from halfbyte.runtime import open_session
@@ -24,6 +24,7 @@ def export(model: Any, path: PathLike | None = None) -> QuantizedModel:
             "the model's grids have no int8 QDQ form; quantize with --method auto or nearest and "
             "--activations 8 or fewer"
         )
+    records.layers = {name: x.with_positive_scales() for name, x in records.layers.items()}
     plain = lowest_opset(write(records, packed=False))
     exported = QuantizedModel(plain.SerializeToString(), source.files)
     open_session(exported.content, 1)

@@ -20,8 +20,8 @@ from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Observations
 
 # The share of a group's cost that factors may leave. Across a gate they add an operator.
-WORTHWHILE = 0.9
-WORTHWHILE_GATED = 0.7
+_WORTHWHILE = 0.9
+_WORTHWHILE_GATED = 0.7
 _GATE_OVERHEAD = 200
 
 
@@ -64,11 +64,12 @@ def fold_factors(
         for value, cap in group.caps:
             floor = floor.maximum(seen.summaries[name_of(value)].most / cap)
         factors, left = equalize(terms, floor)
-        if left > (WORTHWHILE_GATED if group.gates else WORTHWHILE):
+        if left > (_WORTHWHILE_GATED if group.gates else _WORTHWHILE):
             continue
         restorers = rescale(job.network, group, factors.numpy(force=True))
         for gate, restorer in zip(group.gates, restorers, strict=True):
-            reach = Grid.spanning(*torch.tensor(gate_reach(gate)).unbind(), 8)
+            least, most = torch.tensor(gate_reach(gate))
+            reach = Grid.spanning(least, most, 8)
             exact = Grid.spanning(torch.tensor(0.0), torch.tensor(1.0), 8)
             result.activations[name_of(restorer.outputs[0])] = grid_record(reach)
             result.activations[name_of(restorer.inputs[1])] = grid_record(exact)

@@ -60,8 +60,8 @@ def _describe(node: ir.Node, records: Quantization, fused: set[str]) -> LayerInf
             weight = source.inputs[0]
         if weight is None or (tensor := ir.convenience.get_const_tensor(weight)) is None:
             return None
-        shape, bits, size = tensor.shape.numpy(), tensor.dtype.bitwidth, tensor.nbytes
+        shape, bits, size = tuple(tensor.shape.numpy()), tensor.dtype.bitwidth, tensor.nbytes
     grid = records.activations.get(name_of(node.inputs[0]))
     input_bits = 32.0 if grid is None else float(np.mean(grid.bits))
     operator = node.op_type.replace("Dense", "MatMul")
-    return LayerInfo(name, operator, tuple(shape), bits, input_bits, size, name in fused)
+    return LayerInfo(name, operator, shape, bits, input_bits, size, name in fused)

@@ -74,7 +74,7 @@ def layer_record(
     input_grid: ActivationGrid | None,
     offset: Tensor | None = None,
 ) -> QuantizedLayer:
-    """Return a layer's record. With an `input_grid` its bias is in whole steps, for integer kernels."""
+    """Return a layer's record. With an `input_grid`, its bias suits integer kernels."""
     scales, biases = (values.ravel().numpy(force=True) for values in (scale, bias))
     if input_grid is not None:
         steps = np.rint(biases / (input_grid.scale * scales).astype(np.float64))

@@ -21,9 +21,8 @@ from halfbyte.workflows.job import Job
 
 _SUMMARY_ELEMENTS = 1 << 18
 _SUMMARY_POSITIONS = 1024
-PROBED_SAMPLES = 32
-POWER = 1.0
-SHRINK = 0.1
+_PROBED_SAMPLES = 32
+_IDLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,11 @@ class Targets:
 
 @dataclass
 class Observations:
-    """`summaries` is keyed by value name, the others by layer name."""
+    """`summaries` is keyed by value name, the others by layer name.
+
+    `coherence` is how much more a smooth error in the output costs than white noise. The
+    `sensitivities` of output channels include it.
+    """
 
     summaries: dict[str, Summary]
     targets: dict[str, Targets]
@@ -60,7 +63,7 @@ def observe(
     observer = _Observer(job, watched, target_rows or {})
     executor, seen = Executor(job.network.model, job.network.device), 0
     for feeds in job.progress(job.batches(), "Running the float model", job.batch_count):
-        probing = bool(target_rows) and seen < PROBED_SAMPLES
+        probing = bool(target_rows) and seen < _PROBED_SAMPLES
         observer.start_batch(batch_length(feeds), probing)
         with torch.set_grad_enabled(probing):
             outputs = executor.run(job.network.tensors(feeds), job.network.outputs, observer.see)
@@ -105,7 +108,7 @@ class _Observer:
         return tensor
 
     def _pick(self, rows: Tensor, wanted: int) -> Tensor:
-        """Choose this batch's share of `wanted` positions: one at random from each equal stretch."""
+        """Choose this batch's share of `wanted` positions, one from each equal stretch."""
         count = min(math.ceil(wanted * self._share), len(rows))
         edges = torch.arange(count + 1) * len(rows) // max(count, 1)
         jitter = torch.randint(1 << 40, (count,), generator=self._generator) % edges.diff()
@@ -175,7 +178,7 @@ class _Observer:
             for name, (smooth, white) in self._coherent.items()
         }
         sensitivities = {
-            name: _steadied(costs, self._spreads[name]) * coherence[name] ** POWER
+            name: _steadied(costs, self._spreads[name]) * coherence[name]
             for name, costs in self._weight_costs.items()
             if 0 < costs.sum() < math.inf
         }
@@ -183,7 +186,7 @@ class _Observer:
 
 
 def _steadied(costs: Tensor | None, spread: Tensor) -> Tensor:
-    """Pull channels towards their mean: one that the probed samples left idle may still matter."""
+    """Return the costs with idle channels lifted, or equal ones if no gradient came."""
     if costs is None or not 0 < costs.sum() < math.inf:
         return torch.ones_like(spread)
-    return lifted(costs, spread, SHRINK)
+    return lifted(costs, spread, _IDLE_SHARE)

@@ -102,8 +102,8 @@ def quantize(
     quantized = QuantizedModel(written.SerializeToString(), (*source.files, *paths))
     if collapsed and not allow_collapse:
         raise CollapseError(
-            f"the quantized model has collapsed (signal-to-noise {distance.snr_db:.1f} dB); use more "
-            "bits, --method auto or real --data, or pass --allow-collapse to keep it",
+            f"the quantized model has collapsed (signal-to-noise {distance.snr_db:.1f} dB); use "
+            "more bits, --method auto or real --data, or pass --allow-collapse to keep it",
             quantized,
         )
     return quantized

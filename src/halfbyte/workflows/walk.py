@@ -16,8 +16,8 @@ from halfbyte.workflows.observation import Targets
 from halfbyte.workflows.widths import limits_for
 
 WIDEST = 6144  # Beyond this many inputs, H is not formed whole.
-ROWS = 16384
-ROWS_PER_INPUT = 12
+_ROWS = 16384
+_ROWS_PER_INPUT = 12
 _BLOCK_ELEMENTS = 6 << 20
 _WIDE_ELEMENTS = 1 << 27
 
@@ -26,7 +26,7 @@ def rows_wanted(layer: Layer) -> int:
     """Return how many output positions to fit the layer on."""
     if layer.fan_in > WIDEST:
         return _WIDE_ELEMENTS // (layer.fan_in * layer.groups)
-    return max(min(ROWS, 512 * layer.fan_in), ROWS_PER_INPUT * layer.fan_in)
+    return max(min(_ROWS, 512 * layer.fan_in), _ROWS_PER_INPUT * layer.fan_in)
 
 
 def fit(

@@ -24,14 +24,14 @@ _WINOGRAD_ACTIVATION_BITS = 6
 _WINOGRAD_WEIGHT_BITS = 5
 _WINOGRAD_CODE = 14
 # Costs are estimates, so nothing falls far below what was asked for.
-DEEPEST_CUT = 2
+_DEEPEST_CUT = 2
 # In smaller layers, ordering the channels by width takes more bytes than it gains.
 _LEAST_MIXED_FAN_IN = 64
 _LEAST_MIXED_WEIGHTS = 16384
 _LEAST_PACKED_SHARE = 0.02
 _COSTED_COLUMNS = 4608
 # On the narrowest grids, feedback runs into the ends and errors stop behaving like noise.
-SATURATION = {2: 2.2, 3: 1.2}
+_SATURATION = {2: 2.2, 3: 1.2}
 
 
 Widths = dict[Layer, Tensor]
@@ -55,7 +55,7 @@ def limits_for(job: Job, layer: Layer, bits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def activation_widths(job: Job, points: Sequence[Point], seen: Observations) -> list[int]:
-    """Return each point's bits. Their sum over layer inputs, weighted by elements, does not grow."""
+    """Return each point's bits. Their sum over the elements of layer inputs does not grow."""
     widths = {point: point.bits for point in points}
     movable = [
         point
@@ -93,7 +93,7 @@ def weight_widths(job: Job, seen: Observations, spent_bytes: int) -> dict[str, T
     movable = [layer for layer in job.layers if _is_movable(job, layer, seen)]
     chosen = uniform
     if movable and job.settings.allocation and nominal < 7:
-        least = max(2, nominal - DEEPEST_CUT)
+        least = max(2, nominal - _DEEPEST_CUT)
         tables = {layer: _weight_costs(job, layer, seen, least).cpu() for layer in movable}
         moved = _moved(
             tables, least, _with_packed_ends(job, uniform), _bytes(uniform) - spent_bytes
@@ -113,7 +113,7 @@ def _bytes(widths: Widths) -> int:
 
 
 def _with_packed_ends(job: Job, widths: Widths) -> Widths:
-    """Codes within ±63 fit 7 bits, so a large first or last layer gives up a bit and loses nothing."""
+    """Codes within ±63 fit 7 bits, so a large first or last layer can give up a bit unchanged."""
     total = sum(layer.weight.size for layer in job.layers) * job.settings.weights
     ends = (layer for layer in job.layers if job.widths[layer.name].end)
     large = [x for x in ends if x.weight.size >= _LEAST_PACKED_SHARE * total]
@@ -157,6 +157,6 @@ def _weight_costs(job: Job, layer: Layer, seen: Observations, least: int) -> Ten
         limits = limits_for(job, layer, torch.full_like(rows[:, :1], bits))
         errors = search_scales(rows, *limits, candidates=6)[1][:, 0]
         costs[:, bits - least] = (
-            seen.sensitivities[layer.name] * exposure * errors * SATURATION.get(bits, 1)
+            seen.sensitivities[layer.name] * exposure * errors * _SATURATION.get(bits, 1)
         )
     return costs

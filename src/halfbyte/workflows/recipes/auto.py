@@ -19,7 +19,7 @@ from halfbyte.workflows.observation import Watch, observe
 from halfbyte.workflows.widths import activation_widths, weight_widths
 
 # Room above the largest value seen, where what will really come may be larger.
-HEADROOM = 1.25
+_HEADROOM = 1.25
 _ENOUGH_SAMPLES = 32
 
 
@@ -45,7 +45,7 @@ def run(job: Job) -> Quantization:
     simulation = Simulation(result, job.network.device)
     frontier = Frontier(simulation, job.batches(), job.calibration.budget)
     for layer in job.progress(job.layers, "Fitting layers"):
-        record = walk.fit(
+        fitted = walk.fit(
             job,
             layer,
             widths[layer.name],
@@ -55,7 +55,7 @@ def run(job: Job) -> Quantization:
             factors.outputs.get(layer.name),
             seen.coherence.get(layer.name, 1.0),
         )
-        result.layers[layer.name] = factors.noted(layer.name, record)
+        result.layers[layer.name] = factors.noted(layer.name, fitted)
     return result
 
 
@@ -64,7 +64,7 @@ def _grid(job: Job, point: Point, summary: Summary, bits: int) -> ActivationGrid
     grid = search_range(summary, bits)[0] if point.feeds_layers else summary.full_grid(bits)
     if point.feeds_layers and (bits < 8 or job.calibration.real >= _ENOUGH_SAMPLES):
         return grid_record(grid)
-    ends = torch.stack([grid.low, grid.high]) * grid.scale * HEADROOM
+    ends = torch.stack([grid.low, grid.high]) * grid.scale * _HEADROOM
     for bounds in (clamp_bounds(point.members[0].producer()), useful_range(point.measured)):
         ends = ends.clamp(*bounds) if bounds else ends
     return grid_record(Grid.spanning(ends[0], ends[1], bits))
