@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -71,3 +72,11 @@ def test_inspect_describes_a_float_model(residual):
     assert [layer.operator for layer in layers] == ["Conv"] * 7 + ["Gemm"]
     assert (layers[0].weight_bits, layers[0].bytes) == (32, 16 * 27 * 4)
     assert not any(layer.integer_kernel for layer in layers)
+
+
+def test_a_file_of_format_1_still_opens():
+    """The file holds a seeded random network with mixed widths, written by release 0.1.0."""
+    model = halfbyte.load(Path(__file__).with_name("format1.onnx"))
+    assert {int(bits) for layer in model.layers.values() for bits in layer.bits} == {*range(2, 9)}
+    assert any(layer.output_factors is not None for layer in model.layers.values())
+    np.testing.assert_array_equal(run(halfbyte.export(model), pictures(2)), run(model, pictures(2)))

@@ -14,7 +14,7 @@ from halfbyte.methods.equalization import Term, equalize
 from halfbyte.methods.evolution import evolve_codes
 from halfbyte.methods.moments import MomentSums
 from halfbyte.methods.ranges import Summary, search_range
-from halfbyte.methods.rounding import refit, round_with_feedback
+from halfbyte.methods.rounding import refit, round_with_feedback, search_scales, tap_emphasis
 from halfbyte.methods.sensitivity import probe_loss
 
 
@@ -149,3 +149,23 @@ def test_the_probe_has_the_fisher_covariance():
     logits = torch.zeros(20_000, 4, requires_grad=True)
     probe_loss(logits, torch.Generator().manual_seed(0)).backward()
     torch.testing.assert_close(logits.grad.T.cov(), torch.eye(4) / 4 - 1 / 16, atol=0.01, rtol=0)
+
+
+def test_tap_emphasis_adds_a_kronecker_term_around_the_trained_weights():
+    weight, x, y = problem(inputs=36)
+    emphasis = tap_emphasis((3, 3), 4.0)
+    plain, smooth = (refit(weight, moments_of(x, y), extra) for extra in (None, emphasis))
+    for group in range(2):
+        channels = sum(plain.hessian[group, t : t + 4, t : t + 4] for t in range(0, 36, 4)) / 9
+        term = torch.kron(emphasis, channels)
+        torch.testing.assert_close(smooth.hessian[group], plain.hessian[group] + term)
+        wanted = plain.pull[group] + weight[group] @ term
+        torch.testing.assert_close(
+            smooth.ideal[group] @ smooth.hessian[group], wanted, atol=1e-3, rtol=1e-3
+        )
+
+
+def test_the_extra_code_goes_to_the_longer_tail():
+    rows = torch.tensor([[-2.0, -1, 0, 1], [2, 1, 0, -1]]) / 4
+    scales, errors = search_scales(rows, *code_limits(torch.full((2, 1), 2)))
+    assert scales.ravel().tolist() == [0.25, -0.25] and not errors.any()

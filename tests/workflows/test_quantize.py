@@ -223,3 +223,52 @@ def test_a_model_is_never_saved_over_its_source(model_file):
 def test_cuda_is_as_accurate_as_the_cpu(residual, method):
     cpu, cuda = (quick(residual, method=method, activations=6, device=d) for d in ("cpu", "cuda"))
     assert error(cuda, residual, UNSEEN) < 1.5 * error(cpu, residual, UNSEEN)
+
+
+def colour_classifier(mean, std):
+    """A model that names a picture's colour when its input is normalised this way."""
+    colours = np.array(list(np.ndindex(3, 3, 3))) / 2
+    centres = (colours - mean) / std
+    model = parsed(
+        """g (float[N,3,8,8] x) => (float[N,27] y) {
+            p = GlobalAveragePool(x) f = Flatten(p) y = Gemm<transB=1>(f, w, b) }""",
+        w=40 * centres * np.square(std),
+        b=-20 * np.square(centres * std).sum(1),
+    )
+    return model, (colours * 255).astype(np.uint8)[:, None, None].repeat(8, 1).repeat(8, 2)
+
+
+def test_a_bare_classifier_gets_imagenet_levels_only_on_evidence():
+    usual = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    result = halfbyte.quantize(*colour_classifier(*map(np.array, usual)), samples=16)
+    assert result.notes["preprocessing"] == dict(zip(("mean", "std"), usual, strict=True))
+    with pytest.raises(halfbyte.HalfbyteError, match=r"best as 0\.\.255"):
+        halfbyte.quantize(*colour_classifier(0, 1 / 255), samples=16)
+
+
+def test_a_few_samples_are_topped_up(residual):
+    few, checked = pictures(2), pictures(2, seed=2)
+    alone, topped = (
+        halfbyte.quantize(residual, few, eval_data=checked, samples=n) for n in (2, 64)
+    )
+    assert topped.notes["real_samples"] == 2
+    assert error(topped, residual, UNSEEN) < error(alone, residual, UNSEEN)
+
+
+def test_a_large_last_layer_is_packed_in_seven_bits_with_the_same_codes():
+    torch.manual_seed(0)
+    module = settled(Residual, width=64)
+    module.head[2] = nn.Linear(32, 2000)
+    last = list(quick(module).layers.values())[-1]
+    assert set(last.bits) == {7} and np.abs(last.codes).max() == 63
+
+
+def test_one_dimensional_sensor_models():
+    torch.manual_seed(0)
+    module = nn.Sequential(
+        nn.Conv1d(4, 16, 5), nn.ReLU(), nn.Conv1d(16, 16, 3, 2), nn.ReLU(), nn.Conv1d(16, 4, 3)
+    )
+    signals = RNG.normal(size=(80, 4, 40)).cumsum(2).astype("f4")
+    result = quick(module, signals[:60])
+    assert all(layer.integer_kernel for layer in halfbyte.inspect(result).layers)
+    assert error(result, exported(module, (4, 40)), signals[60:]) < 0.01

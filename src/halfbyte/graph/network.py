@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.nodes import Editor, attribute, constant, is_op, name_of
 from halfbyte.graph.executor import Executor, Tensors, ancestors, as_tensor, reads
 from halfbyte.graph.layers import Layer
@@ -44,7 +44,13 @@ class Network:
         trial = self.tensors(fill_batch(example, declared or 1))
         for name, tensor in trial.items():
             self._record_shape(name, tensor)
-        result = Executor(self.model, device).run(trial, self.outputs, self._record_shape)
+        try:
+            result = Executor(self.model, device).run(trial, self.outputs, self._record_shape)
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise HalfbyteError(
+                f"cannot run the model in pieces: {brief(error)}; export it with only numeric "
+                "tensors between its operators"
+            ) from error
         self.fixed_batch = None if self._free_batch(trial, result) else declared or 1
         largest = 4 * max(map(math.prod, self.shapes.values())) // (declared or 1)
         self.batch = self.fixed_batch or max(1, min(_BATCH_BYTES // largest, _LONGEST_BATCH))

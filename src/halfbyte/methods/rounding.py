@@ -75,11 +75,16 @@ def refit(weight: Tensor, moments: Moments, emphasis: Tensor | None = None) -> O
         pull += ((emphasis @ by_tap).flatten(1, 2) @ channels).view_as(pull)
 
     order = variance.argsort(dim=1, stable=True)
-    ordered = hessian.take_along_dim(order[..., None], 1).take_along_dim(order[:, None], 2)
+    ordered = _columns(hessian.gather(1, order[..., None].expand_as(hessian)), order)
     factor = torch.linalg.cholesky(ordered)
-    solved = torch.cholesky_solve(pull.take_along_dim(order[:, None], 2).mT, factor).mT
-    ideal = solved.take_along_dim(order.argsort(1)[:, None], 2)
+    solved = torch.cholesky_solve(_columns(pull, order).mT, factor).mT
+    ideal = _columns(solved, order.argsort(1))
     return Objective(hessian, ideal, pull, order, factor)
+
+
+def _columns(matrix: Tensor, order: Tensor) -> Tensor:
+    """Reorder each group's columns. `take_along_dim` would build an index as large as H."""
+    return matrix.gather(2, order[:, None].expand_as(matrix))
 
 
 def search_scales(
@@ -137,9 +142,9 @@ def round_with_feedback(objective: Objective, grid: Grid) -> Tensor:
     With H = L·Lᵀ the cost is Σ_k L_kk²·(e_k + Σ_{j>k} e_j·L_jk / L_kk)², for errors e. So going
     from the last input to the first, input k is rounded after adding the inner sum to it.
     """
-    factor, order = objective.factor, objective.order[:, None]
+    factor, order = objective.factor, objective.order
     pivots = factor.diagonal(dim1=1, dim2=2)[:, None]
-    ideal = objective.ideal.take_along_dim(order, 2) / grid.scale
+    ideal = _columns(objective.ideal, order) / grid.scale
     codes, errors = torch.empty_like(ideal), torch.empty_like(ideal)
     limits = as_array(grid.low[..., 0]), as_array(grid.high[..., 0])
     for stop in range(ideal.shape[2], 0, -_BLOCK):
@@ -149,7 +154,7 @@ def round_with_feedback(objective: Objective, grid: Grid) -> Tensor:
         rounded = _round_block(*map(as_array, (ideal[..., block], carried, feedback)), *limits)
         codes[..., block] = torch.from_numpy(rounded)
         errors[..., block] = ideal[..., block] - codes[..., block]
-    return codes.take_along_dim(order.argsort(2), 2)
+    return _columns(codes, order.argsort(1))
 
 
 @kernel

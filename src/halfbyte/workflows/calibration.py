@@ -19,7 +19,7 @@ from halfbyte.storage import Budget, Shelf
 from halfbyte.workflows.conventions import measure_convention
 
 HELD_OUT = 32
-MEMORY_BUDGET = 800 << 20
+MEMORY_BUDGET = 512 << 20
 _VIEWS = 8  # More views of one picture teach less than a synthetic picture does.
 
 log = logging.getLogger("halfbyte")

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -73,6 +73,31 @@ def observe(
     return observer.result()
 
 
+@dataclass
+class _Seen:
+    """What has been gathered of one watched activation. `energy` is its squared gradient."""
+
+    samples: list[Tensor] = field(default_factory=list)
+    extremes: Tensor | None = None
+    count: int = 0
+    smoothness: float = 0.0
+    energy: Tensor | None = None
+
+    def summary(self, name: str, bounds: tuple[float, float]) -> Summary:
+        assert self.extremes is not None
+        if not self.extremes.isfinite().all():
+            raise HalfbyteError(
+                f"the float model gives NaN or infinity at {name}; check the samples' range"
+            )
+        least, most = self.extremes.clamp(*bounds)
+        values = torch.cat(self.samples).T.contiguous().clamp_(*bounds)
+        self.samples.clear()
+        sensitivity = torch.ones_like(least)
+        if self.energy is not None and 0 < self.energy.sum() < math.inf:
+            sensitivity = lifted(self.energy, (most - least).square(), _IDLE_SHARE)
+        return Summary(values, least, most, self.count, sensitivity, self.smoothness)
+
+
 class _Observer:
     def __init__(self, job: Job, watched: Mapping[str, Watch], rows: Mapping[Layer, int]) -> None:
         self._watched, self._rows = watched, rows
@@ -81,30 +106,24 @@ class _Observer:
         self._generator = torch.Generator().manual_seed(job.settings.seed)
         budget = job.calibration.budget
         self._targets = {layer.name: Targets(Shelf(budget), Shelf(budget)) for layer in rows}
-        self._samples: dict[str, list[Tensor]] = defaultdict(list)
-        self._extremes: dict[str, tuple[Tensor, Tensor]] = {}
-        self._counts: dict[str, int] = defaultdict(int)
-        self._smoothness: dict[str, float] = {}
-        self._noise_costs: dict[str, Tensor] = {}
-        self._coherent: dict[str, Tensor] = {}
-        self._spreads: dict[str, Tensor] = {}
-        self._weight_costs: dict[str, Tensor] = {}
+        self._seen: dict[str, _Seen] = defaultdict(_Seen)
+        # By layer and batch: the output's squared gradient, its variance, and `coherent_energy`.
+        self._probes: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
 
     def start_batch(self, length: int, probing: bool) -> None:
         self._share, self._probing = length / self._total, probing
 
     def see(self, name: str, tensor: Tensor) -> Tensor:
+        value = tensor.detach()
         if name in self._watched:
-            self._summarise(name, tensor.detach())
+            self._summarise(self._seen[name], as_rows(value, self._watched[name].axis))
         if layer := self._layers.get(name):
-            rows = as_rows(tensor.detach(), layer.axis)
+            rows = as_rows(value, layer.axis)
             positions = self._pick(rows, self._rows[layer])
             self._targets[layer.name].positions.append(positions.numpy(force=True))
             self._targets[layer.name].rows.append(rows.index_select(0, positions).numpy(force=True))
         if self._probing and (layer or name in self._watched):
-            tensor.requires_grad_().register_hook(
-                partial(self._add_gradient, name, tensor.detach())
-            )
+            tensor.requires_grad_().register_hook(partial(self._add_gradient, name, value))
         return tensor
 
     def _pick(self, rows: Tensor, wanted: int) -> Tensor:
@@ -114,23 +133,19 @@ class _Observer:
         jitter = torch.randint(1 << 40, (count,), generator=self._generator) % edges.diff()
         return (edges[:-1] + jitter).to(rows.device)
 
-    def _summarise(self, name: str, tensor: Tensor) -> None:
-        rows = as_rows(tensor, self._watched[name].axis)
+    def _summarise(self, seen: _Seen, rows: Tensor) -> None:
         if not len(rows):
             return
         wanted = max(_SUMMARY_ELEMENTS // rows.shape[1], _SUMMARY_POSITIONS)
-        self._samples[name].append(rows.index_select(0, self._pick(rows, wanted)))
+        seen.samples.append(rows.index_select(0, self._pick(rows, wanted)))
         least, most = rows.amin(0), rows.amax(0)
-        if name in self._extremes:
-            least, most = (
-                least.minimum(self._extremes[name][0]),
-                most.maximum(self._extremes[name][1]),
-            )
+        if seen.extremes is not None:
+            least, most = least.minimum(seen.extremes[0]), most.maximum(seen.extremes[1])
         elif len(head := rows[: 1 << 14]) > 1:
             steps, spread = head.diff(dim=0).square().mean(), head.var(0).mean()
-            self._smoothness[name] = float((1 - steps / (2 * spread)).nan_to_num(0).clamp(0, 0.98))
-        self._extremes[name] = least, most
-        self._counts[name] += len(rows)
+            seen.smoothness = float((1 - steps / (2 * spread)).nan_to_num(0).clamp(0, 0.98))
+        seen.extremes = torch.stack([least, most])
+        seen.count += len(rows)
 
     def probe(self, outputs: Iterable[Tensor]) -> None:
         losses = [probe_loss(y, self._generator) for y in outputs if y.requires_grad and y.numel()]
@@ -139,54 +154,21 @@ class _Observer:
 
     def _add_gradient(self, name: str, value: Tensor, gradient: Tensor) -> None:
         if watch := self._watched.get(name):
-            energy = as_rows(gradient, watch.axis).square().sum(0)
-            self._noise_costs[name] = energy + self._noise_costs.get(name, 0)
+            seen, energy = self._seen[name], as_rows(gradient, watch.axis).square().sum(0)
+            seen.energy = energy if seen.energy is None else energy + seen.energy
         if layer := self._layers.get(name):
-            rows, outputs = (
-                x.movedim(layer.axis, -1).reshape(len(x), -1, layer.channels)
-                for x in (gradient, value)
-            )
-            energy = rows.square().sum((0, 1))
-            self._weight_costs[layer.name] = energy + self._weight_costs.get(layer.name, 0)
-            self._spreads[layer.name] = outputs.var((0, 1), correction=0) + self._spreads.get(
-                layer.name, 0
-            )
-            both = coherent_energy(rows, outputs)
-            self._coherent[layer.name] = both + self._coherent.get(layer.name, 0)
+            shape = len(value), -1, layer.channels
+            g, y = (x.movedim(layer.axis, -1).reshape(shape) for x in (gradient, value))
+            probe = g.square().sum((0, 1)), y.var((0, 1), correction=0), coherent_energy(g, y)
+            self._probes[layer.name].append(probe)
 
     def result(self) -> Observations:
-        summaries = {}
-        for name, (least, most) in self._extremes.items():
-            if not (least.isfinite().all() and most.isfinite().all()):
-                raise HalfbyteError(
-                    f"the float model gives NaN or infinity at {name}; check the samples' range"
-                )
-            bounds = self._watched[name].bounds
-            summaries[name] = Summary(
-                torch.cat(self._samples.pop(name)).T.contiguous().clamp_(*bounds),
-                least.clamp(*bounds),
-                most.clamp(*bounds),
-                self._counts[name],
-                _steadied(
-                    self._noise_costs.get(name),
-                    (most.clamp(*bounds) - least.clamp(*bounds)).square(),
-                ),
-                self._smoothness.get(name, 0.0),
-            )
-        coherence = {
-            name: float((smooth / white).nan_to_num(1).clamp(1, 100))
-            for name, (smooth, white) in self._coherent.items()
-        }
-        sensitivities = {
-            name: _steadied(costs, self._spreads[name]) * coherence[name]
-            for name, costs in self._weight_costs.items()
-            if 0 < costs.sum() < math.inf
-        }
-        return Observations(summaries, self._targets, sensitivities, coherence)
-
-
-def _steadied(costs: Tensor | None, spread: Tensor) -> Tensor:
-    """Return the costs with idle channels lifted, or equal ones if no gradient came."""
-    if costs is None or not 0 < costs.sum() < math.inf:
-        return torch.ones_like(spread)
-    return lifted(costs, spread, _IDLE_SHARE)
+        summaries = {k: seen.summary(k, self._watched[k].bounds) for k, seen in self._seen.items()}
+        result = Observations(summaries, self._targets, {}, {})
+        for name, probes in self._probes.items():
+            parts = (reduce(torch.add, part) for part in zip(*probes, strict=True))
+            energy, variance, (smooth, white) = parts
+            coherence = result.coherence[name] = float((smooth / white).nan_to_num(1).clamp(1, 100))
+            if 0 < energy.sum() < math.inf:
+                result.sensitivities[name] = lifted(energy, variance, _IDLE_SHARE) * coherence
+        return result
