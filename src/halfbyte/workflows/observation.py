@@ -106,6 +106,7 @@ class _Observer:
         self._generator = torch.Generator().manual_seed(job.settings.seed)
         budget = job.calibration.budget
         self._targets = {layer.name: Targets(Shelf(budget), Shelf(budget)) for layer in rows}
+        self._outputs: dict[str, Tensor] = {}
         self._seen: dict[str, _Seen] = defaultdict(_Seen)
         # By layer and batch: the output's squared gradient, its variance, and `coherent_energy`.
         self._probes: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
@@ -123,7 +124,9 @@ class _Observer:
             self._targets[layer.name].positions.append(positions.numpy(force=True))
             self._targets[layer.name].rows.append(rows.index_select(0, positions).numpy(force=True))
         if self._probing and (layer or name in self._watched):
-            tensor.requires_grad_().register_hook(partial(self._add_gradient, name, value))
+            tensor.requires_grad_().register_hook(partial(self._add_gradient, name))
+            if layer:  # Kept here, since a hook would hold it until the next batch has run.
+                self._outputs[name] = value
         return tensor
 
     def _pick(self, rows: Tensor, wanted: int) -> Tensor:
@@ -152,11 +155,12 @@ class _Observer:
         if losses:
             torch.stack(losses).sum().backward()
 
-    def _add_gradient(self, name: str, value: Tensor, gradient: Tensor) -> None:
+    def _add_gradient(self, name: str, gradient: Tensor) -> None:
         if watch := self._watched.get(name):
             seen, energy = self._seen[name], as_rows(gradient, watch.axis).square().sum(0)
             seen.energy = energy if seen.energy is None else energy + seen.energy
         if layer := self._layers.get(name):
+            value = self._outputs.pop(name)
             shape = len(value), -1, layer.channels
             g, y = (x.movedim(layer.axis, -1).reshape(shape) for x in (gradient, value))
             probe = g.square().sum((0, 1)), y.var((0, 1), correction=0), coherent_energy(g, y)
