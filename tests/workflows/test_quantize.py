@@ -96,6 +96,12 @@ def test_keep_overrides_layers_by_name(residual):
     assert not found["mix"].integer_kernel
 
 
+def test_onnx_runtime_does_not_round_a_layer_that_is_kept_float(residual):
+    result = quick(residual, keep={"body.0": 32}, method="nearest")
+    kernels = [layer.integer_kernel for layer in halfbyte.inspect(result).layers]
+    assert kernels == [True, False, *[True] * 6]
+
+
 def test_the_same_seed_gives_the_same_bytes_in_memory_or_spilled(residual, quantized, monkeypatch):
     monkeypatch.setattr(calibration, "MEMORY_BUDGET", 0)
     assert halfbyte.quantize(residual, pictures(96), samples=64).content == quantized.content
