@@ -130,9 +130,8 @@ def _write_activation(
         else:
             codes = editor.op("Min", codes, top)
     restored = editor.op("DequantizeLinear", codes, scale, zero)
-    if (
-        not grid.per_tensor
-    ):  # ONNX Runtime would fuse it into kernels that take one scale, and fail.
+    if not grid.per_tensor:
+        # Without this, ONNX Runtime fuses the DQ into kernels that take one scale, and fails.
         restored = editor.op("Sum", restored)
     redirect(value, restored, but=quantizer)
 

@@ -31,8 +31,8 @@ class Term:
 def activation_term(summary: Summary, bits: int) -> Term:
     """The step follows the widest channels, a soft maximum; its noise is scaled back by c_j."""
     reach, power = (summary.most.clamp(min=0) - summary.least.clamp(max=0)).double(), float(bits)
-    # A channel that calibration hardly woke may wake later, so it keeps some room.
     gain = summary.sensitivity.double()
+    # A channel that calibration hardly woke may wake later, so it keeps some room.
     term = Term(gain, lifted(reach.square(), gain, _IDLE_SHARE).sqrt() + 1e-30, power)
     measured = search_range(summary, bits)[1]
     return Term(

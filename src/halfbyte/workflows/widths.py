@@ -120,7 +120,9 @@ def _with_packed_ends(job: Job, widths: Widths) -> Widths:
     return widths if job.settings.full_range else widths | {x: widths[x] - 1 for x in large}
 
 
-def _moved(tables: Widths, least: int, widths: Widths, allowed_bytes: int) -> Widths | None:
+def _moved(
+    tables: dict[Layer, Tensor], least: int, widths: Widths, allowed_bytes: int
+) -> Widths | None:
     """Return the widths of least cost within `allowed_bytes`. Only layers in `tables` change."""
     costs = [t if _mixes_widths(x) else t.sum(0, keepdim=True) for x, t in tables.items()]
     sizes = torch.cat(
