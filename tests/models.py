@@ -78,3 +78,8 @@ def error(model, reference, samples):
     """Return the squared error of `model` as a share of the reference's variance."""
     wanted = run(reference, samples)
     return np.mean((run(model, samples) - wanted) ** 2) / wanted.var()
+
+
+def closeness(outputs, truth):
+    """A metric: minus the squared error, in percent of the float output's variance."""
+    return -100 * np.mean((outputs[0] - truth.reference[0]) ** 2) / truth.reference[0].var()

@@ -44,6 +44,23 @@ def test_the_verbs_work_together(halfbyte, tmp_path):
     )
 
 
+def test_sensitivity_evolve_and_a_metric_from_a_file(halfbyte, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def score(y, truth): return -abs(y[0] - truth.reference[0]).mean()"
+    )
+    table = halfbyte("sensitivity float.onnx --data data.npy --metric own:score")[1]
+    assert table.count("±") == 8 and "by metric on 40 samples" in table
+    halfbyte("quantize float.onnx --data data.npy -o q.onnx --method nearest --scales tensor")
+    status, out, _ = halfbyte("evolve q.onnx --reference float.onnx --data data.npy -o e.onnx")
+    assert status == 0 and "On 8 held-back samples" in out
+    assert not list(tmp_path.glob("*checkpoint"))
+    line = "--data data.npy --reference float.onnx --metric own.py:score --json"
+    before, after = (json.loads(halfbyte(f"evaluate {x}.onnx {line}")[1]) for x in "qe")
+    assert before["metric"] < after["metric"] < after["reference_metric"] == 0
+    out = halfbyte("quantize float.onnx --data data.npy -o q.onnx --samples 20 --max-drop 6")[1]
+    assert "(95% interval, 20 samples)" in out and "reaches past --max-drop" in out
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -67,6 +84,9 @@ def test_the_verbs_work_together(halfbyte, tmp_path):
         ("float.onnx --activations 1", "2 to 8"),
         ("float.onnx --samples 0", "--samples"),
         ("float.onnx --method best", "auto, aciq, nearest"),
+        ("float.onnx --scales row", "channel, tensor, fixed-point"),
+        ("float.onnx --max-size nan", "--max-size"),
+        ("float.onnx --max-drop 1", "real samples"),
         ("float.onnx --mean 127.5", "divide"),
         ("float.onnx --std 1/0", "--std"),
         ("float.onnx --keep body", "PATTERN=BITS"),

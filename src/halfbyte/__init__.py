@@ -8,10 +8,13 @@ from halfbyte.errors import CollapseError, HalfbyteError
 if TYPE_CHECKING:
     from halfbyte.metrics import Scores
     from halfbyte.model import QuantizedModel, load
+    from halfbyte.user_metric import Truth
     from halfbyte.workflows.evaluate import evaluate
+    from halfbyte.workflows.evolve import evolve
     from halfbyte.workflows.export import export
     from halfbyte.workflows.inspect import Inspection, inspect
     from halfbyte.workflows.quantize import quantize
+    from halfbyte.workflows.sensitivity import Sensitivity, sensitivity
 
 __all__ = [
     "CollapseError",
@@ -19,11 +22,15 @@ __all__ = [
     "Inspection",
     "QuantizedModel",
     "Scores",
+    "Sensitivity",
+    "Truth",
     "evaluate",
+    "evolve",
     "export",
     "inspect",
     "load",
     "quantize",
+    "sensitivity",
 ]
 
 # Imported on first use, so that the command starts at once.
@@ -31,11 +38,15 @@ _HOMES = {
     "Inspection": "workflows.inspect",
     "QuantizedModel": "model",
     "Scores": "metrics",
+    "Sensitivity": "workflows.sensitivity",
+    "Truth": "user_metric",
     "evaluate": "workflows.evaluate",
+    "evolve": "workflows.evolve",
     "export": "workflows.export",
     "inspect": "workflows.inspect",
     "load": "model",
     "quantize": "workflows.quantize",
+    "sensitivity": "workflows.sensitivity",
 }
 
 

@@ -40,6 +40,12 @@ class Grid:
         scale = torch.maximum(rows.amax(-1, True) / high, rows.amin(-1, True) / low)
         return cls(scale.clamp(min=MIN_SCALE), low, high)
 
+    def in_fixed_point(self, finer: bool = False) -> Grid:
+        """Return the next coarser grid whose scale is a power of two, or the next finer."""
+        scale = power_of_two(self.scale) / (2 if finer else 1)
+        low = (self.low * self.scale / scale).round() if not finer else self.low
+        return Grid(scale, low, low + self.high - self.low)
+
     def steps(self, values: Tensor) -> Tensor:
         """Return the nearest step of each value. Ties go to even, as in ONNX."""
         steps = (values / self.scale).round_()
@@ -50,6 +56,12 @@ class Grid:
     def snap(self, values: Tensor) -> Tensor:
         """Return the nearest grid value of each value."""
         return self.steps(values).mul_(self.scale)
+
+
+def power_of_two(scale: Tensor) -> Tensor:
+    """Return the least power of two that is no less than `scale`."""
+    mantissa, exponent = scale.frexp()
+    return torch.ones_like(scale).ldexp(exponent - (mantissa == 0.5).int())
 
 
 def code_limits(bits: Tensor, full_range: bool = False) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,8 @@ class Scores:
     agreement: float | None = None
     kl: float | None = None
     snr_db: float | None = None
+    metric: float | None = None
+    reference_metric: float | None = None
 
 
 def class_count(outputs: Sequence[np.ndarray]) -> int | None:
@@ -50,11 +52,62 @@ def log_chances(scores: np.ndarray, probabilities: bool) -> np.ndarray:
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
+def divergences(reference: np.ndarray, scores: np.ndarray, probabilities: bool) -> np.ndarray:
+    """Return each sample's KL(reference ‖ scores)."""
+    p, q = log_chances(reference, probabilities), log_chances(scores, probabilities)
+    return (np.exp(p) * (p - q)).sum(1)
+
+
+def choices(outputs: Sequence[np.ndarray]) -> np.ndarray:
+    return outputs[0].reshape(len(outputs[0]), -1).argmax(1)
+
+
+def signal_power(size: float, total: float, energy: float) -> float:
+    """Return an output's variance from its sums, or its mean square if it is constant."""
+    variance = energy - total**2 / max(size, 1)
+    return float(variance if variance > 1e-9 * energy else energy) / max(size, 1)
+
+
+def decibels(noise_share: float) -> float:
+    return min(-10 * math.log10(noise_share + 1e-300), _EXACT_DB)
+
+
+def check_labels(guesses: np.ndarray, labels: np.ndarray, classes: int) -> None:
+    """Raise if the model's choices show that the labels number the classes in another way."""
+    remedy = "number them as the model does, from 0, in a labels.txt of 'FILE CLASS_NUMBER' lines"
+    if labels.min() < 0 or labels.max() >= classes:
+        raise HalfbyteError(f"a label is outside 0..{classes - 1}, the model's classes; {remedy}")
+    right = int((guesses == labels).sum())
+    for shift in (1, -1):
+        hits = guesses[guesses + shift == labels]
+        if len(hits) >= max(4 * right, len(labels) / 3, 8) and len(np.unique(hits)) > 1:
+            raise HalfbyteError(
+                f"the labels are one {'above' if shift > 0 else 'below'} the model's classes "
+                f"({len(hits)} match that way, {right} as they are); {remedy}"
+            )
+
+    def pairs(values: np.ndarray) -> int:
+        counts = np.unique(values, return_counts=True)[1]
+        return int(counts @ (counts - 1))
+
+    # How much more often two samples get one class if they share a label than if they do not.
+    alike, both = pairs(labels), pairs(labels.astype(np.int64) * classes + guesses)
+    unlike = len(labels) * (len(labels) - 1) - alike
+    if min(alike, unlike) >= 40:
+        grouping = both / alike - (pairs(guesses) - both) / unlike
+        if grouping > 0.3 and right < 0.75 * grouping * len(labels):
+            raise HalfbyteError(
+                "the model tells these classes apart but numbers them in another order than the "
+                f"labels do; {remedy}"
+            )
+
+
 class Tally:
-    """Adds up `Scores` in constant memory."""
+    """Adds up `Scores`, keeping no more of a sample than its label and the class chosen."""
 
     def __init__(self) -> None:
-        self._samples = 0
+        self._samples = self._classes = 0
+        self._labelled: list[np.ndarray] = []
         self._totals: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
         self._outputs: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
@@ -69,22 +122,19 @@ class Tally:
         self._samples += count
         classes = class_count(outputs)
         if classes and labels is not None:
-            if labels.min() < 0 or labels.max() >= classes:
-                raise HalfbyteError(
-                    f"a label is outside 0..{classes - 1}, the model's classes; number them from 0"
-                )
-            self._mean("top1", 100.0 * (_choice(outputs) == labels))
+            self._classes = classes
+            self._labelled.append(np.stack([choices(reference or outputs), labels]))
+            self._mean("top1", 100.0 * (choices(outputs) == labels))
             if reference:
-                self._mean("reference_top1", 100.0 * (_choice(reference) == labels))
+                self._mean("reference_top1", 100.0 * (choices(reference) == labels))
         if reference is None:
             return
         if len(outputs) != len(reference) or (classes and classes != class_count(reference)):
             raise HalfbyteError("the two models have different outputs; check the reference")
         if classes:
             probabilities = are_probabilities(reference[0])
-            p, q = (log_chances(side[0], probabilities) for side in (reference, outputs))
-            self._mean("kl", (np.exp(p) * (p - q)).sum(1))
-            self._mean("agreement", 100.0 * (_choice(outputs) == _choice(reference)))
+            self._mean("kl", divergences(reference[0], outputs[0], probabilities))
+            self._mean("agreement", 100.0 * (choices(outputs) == choices(reference)))
         for index, (got, wanted) in enumerate(zip(outputs, reference, strict=True)):
             if got.shape == wanted.shape and wanted.dtype.kind == "f":
                 exact = wanted.astype(np.float64)
@@ -99,17 +149,15 @@ class Tally:
         """Return each float output's squared error as a share of the reference's variance."""
         shares = []
         for size, total, energy, noise in self._outputs.values():
-            variance = energy - total**2 / max(size, 1)
-            signal = variance if variance > 1e-9 * energy else energy  # A constant has no variance.
+            signal = size * signal_power(size, total, energy)
             shares.append(float(noise / (signal + 1e-30)) if math.isfinite(noise) else 1e30)
         return shares
 
     def scores(self) -> Scores:
+        if self._labelled:
+            guesses, labels = np.concatenate(self._labelled, 1)
+            check_labels(guesses, labels, self._classes)
         means = {name: total / self._counts[name] for name, total in self._totals.items()}
         if shares := self.noise_shares():
-            means["snr_db"] = min(-10 * math.log10(max(shares) + 1e-300), _EXACT_DB)
+            means["snr_db"] = decibels(max(shares))
         return Scores(self._samples, **means)
-
-
-def _choice(outputs: Sequence[np.ndarray]) -> np.ndarray:
-    return outputs[0].reshape(len(outputs[0]), -1).argmax(1)

@@ -19,10 +19,14 @@ from halfbyte.runtime import read_onnx
 
 @dataclass(frozen=True)
 class QuantizedModel:
-    """`content` is the ONNX file, and holds everything. `sources` are files never to overwrite."""
+    """`content` is the ONNX file, and holds the model. `sources` are files never to overwrite.
+
+    `findings` tells of the run that made it, such as a measured drop, and is not stored.
+    """
 
     content: bytes = field(repr=False)
     sources: tuple[Path, ...] = field(default=(), compare=False, repr=False)
+    findings: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def save(self, path: PathLike) -> None:
         """Write the file, whole or not at all."""

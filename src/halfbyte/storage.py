@@ -1,8 +1,9 @@
 """Lists of arrays that stay in memory within a shared budget and go to disk beyond it."""
 
 import tempfile
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, NamedTuple
@@ -30,7 +31,7 @@ class Shelf:
     """An append-only list of arrays. Dropping it returns its memory and its disk space."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+        self._budget, self._lock = budget, threading.Lock()
         self._items: list[np.ndarray | _Spilled] = []
         weakref.finalize(self, _refund, budget, self._items)
 
@@ -67,12 +68,56 @@ class Shelf:
         if isinstance(item, np.ndarray):
             return item
         array = np.empty(item.shape, item.dtype)
-        self._file.seek(item.offset)
-        self._file.readinto(array.reshape(-1).data)  # type: ignore[attr-defined]
+        with self._lock:
+            self._file.seek(item.offset)
+            self._file.readinto(array.reshape(-1).data)  # type: ignore[attr-defined]
         return array.transpose(item.axes)
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [
+            x.shape if isinstance(x, np.ndarray) else tuple(x.shape[axis] for axis in x.axes)
+            for x in self._items
+        ]
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[index] for index in range(len(self)))
+
+
+class FeedShelf:
+    """An append-only list of arrays by name, on a shelf for each name."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._shelves: dict[str, Shelf] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._shelves)
+
+    def extend(self, items: Iterable[dict[str, np.ndarray]]) -> None:
+        for feeds in items:
+            for name, array in feeds.items():
+                if name not in self._shelves:
+                    self._shelves[name] = Shelf(self._budget)
+                self._shelves[name].append(array)
+
+    def layout(self, name: str) -> tuple[np.dtype, list[int | None] | None]:
+        """Return the type and shape that all arrays of one name have, with None where they vary.
+
+        The first axis always counts as varying, so that the result does not depend on batching.
+        """
+        shelf = self._shelves[name]
+        shapes = shelf.shapes()
+        if len(set(map(len, shapes))) > 1:
+            return shelf[0].dtype, None
+        axes = enumerate(zip(*shapes, strict=True))
+        return shelf[0].dtype, [n[0] if axis and len(set(n)) == 1 else None for axis, n in axes]
+
+    def __len__(self) -> int:
+        return min(map(len, self._shelves.values()), default=0)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return {name: shelf[index] for name, shelf in self._shelves.items()}
 
 
 def _refund(budget: Budget, items: list[np.ndarray | _Spilled]) -> None:

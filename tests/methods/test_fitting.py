@@ -12,9 +12,10 @@ from halfbyte.methods import fitting
 from halfbyte.methods.allocation import cheapest_steps
 from halfbyte.methods.equalization import Term, equalize
 from halfbyte.methods.evolution import evolve_codes
-from halfbyte.methods.moments import MomentSums
+from halfbyte.methods.moments import MomentSums, window_moments
 from halfbyte.methods.ranges import Summary, search_range
-from halfbyte.methods.rounding import refit, round_with_feedback, search_scales, tap_emphasis
+from halfbyte.methods.rounding import refit, round_with_feedback, tap_emphasis
+from halfbyte.methods.scales import ScaleRule, search_scales
 from halfbyte.methods.sensitivity import probe_loss
 
 
@@ -47,6 +48,16 @@ def test_moments_equal_the_covariance():
         )
         torch.testing.assert_close(moments.cross[group], whole[400:, :400], atol=1e-2, rtol=1e-4)
     torch.testing.assert_close(moments.input_mean, x.mean(1))
+
+
+@given(st.integers(3, 6), st.integers(3, 6))
+def test_window_moments_equal_those_of_the_patches(height, width):
+    torch.manual_seed(0)
+    maps, y = torch.rand(height, width, 7, 4), torch.randn(height, width, 7, 2) + 3
+    padded = torch.nn.functional.pad(maps, (0, 0, 0, 0, 1, 1, 1, 1))
+    x = padded.unfold(0, 3, 1).unfold(1, 3, 1).movedim(3, -1).reshape(1, -1, 36)
+    fast, slow = window_moments(maps, y), moments_of(x, y.view(1, -1, 2))
+    torch.testing.assert_close(vars(fast), vars(slow))
 
 
 def test_refit_cancels_an_error_in_the_input():
@@ -97,8 +108,11 @@ def test_both_fits_beat_nearest_rounding_and_keep_the_mean(monkeypatch):
     grid = grid_for(weight)
     finest = Grid(torch.zeros_like(grid.scale), grid.low, grid.high)
     nearest = (x @ grid.snap(weight).mT - y).var(1).mean()
-    whole = fitting.fit_layer(weight, moments_of(x, y), finest, 0)
-    for fit, share in ((whole, 0.3), (fitting.fit_wide_layer(weight, x, y, finest), 0.7)):
+    whole = fitting.LayerFitness(weight, moments_of(x, y), ScaleRule(finest)).fit(0)
+    for fit, share in (
+        (whole, 0.3),
+        (fitting.fit_wide_layer(weight, x, y, ScaleRule(finest)), 0.7),
+    ):
         errors = x @ (fit.codes * fit.scale).mT + fit.bias.mT - y
         assert errors.var(1).mean() < share * nearest
         assert errors.mean(1).abs().max() < 1e-2

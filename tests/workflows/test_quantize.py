@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import halfbyte
 from halfbyte.format import writer
-from halfbyte.workflows import calibration, quantize, walk
+from halfbyte.workflows import calibration, walk
 
 UNSEEN = pictures(64, seed=1)
 RNG = np.random.default_rng(0)
@@ -197,7 +197,7 @@ def test_a_file_that_differs_from_the_simulation_is_an_error(residual, monkeypat
         layers = {name: replace(x, scale=x.scale * 1.03) for name, x in records.layers.items()}
         return writer.write(replace(records, layers=layers))
 
-    monkeypatch.setattr(quantize, "write", faulty)
+    monkeypatch.setattr("halfbyte.workflows.verification.write", faulty)
     with pytest.raises(halfbyte.HalfbyteError, match="differs from the simulated"):
         quick(residual, weights=8)
 

@@ -3,14 +3,32 @@
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import halfbyte
 from halfbyte.cli import display, options
-from halfbyte.cli.options import Bgr, Crop, File, Json, Mean, Output, Resize, Seed, Std, Threads
+from halfbyte.cli.options import (
+    Activations,
+    Bgr,
+    Crop,
+    Data,
+    Device,
+    File,
+    Json,
+    Mean,
+    Metric,
+    Model,
+    Output,
+    Resize,
+    Scales,
+    Seed,
+    Std,
+    Threads,
+    Weights,
+)
 from halfbyte.files import check_output
 
 app = typer.Typer(
@@ -20,22 +38,28 @@ app = typer.Typer(
     help="Turn a trained convolutional network into a 4-bit ONNX file without retraining.",
 )
 
-_DATA = "A folder of images, a .npy or a .npz."
-
 
 @app.command()
 def quantize(
-    model: Annotated[str, Argument(metavar="MODEL", help="An ONNX file or timm/NAME.")],
+    model: Model,
     output: Output,
-    data: Annotated[Path | None, Option(help=f"{_DATA} Default: synthetic images.")] = None,
+    data: Annotated[Path | None, Option(help="Images, .npy or .npz. Default: synthetic.")] = None,
     samples: Annotated[int, Option(help="How many samples to calibrate on.")] = 256,
-    weights: Annotated[int, Option(help="Bits per weight, 2 to 8.")] = 4,
-    activations: Annotated[int, Option(help="Bits per layer input, 2 to 8, or 32.")] = 8,
+    weights: Weights = 4,
+    activations: Activations = 8,
     method: Annotated[str, Option(metavar="auto|aciq|nearest", help="How to round.")] = "auto",
     keep: Annotated[
         list[str] | None, Option(metavar="PATTERN=BITS", help="Fix the bits of matching layers.")
     ] = None,
-    eval_data: Annotated[Path | None, Option(help="Samples for the closing check.")] = None,
+    scales: Scales = "channel",
+    max_size: Annotated[
+        float | None, Option(metavar="MB", help="Choose the best widths that fit.")
+    ] = None,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Leave layers at 8 bits to lose no more.")
+    ] = None,
+    metric: Metric = None,
+    eval_data: Annotated[Path | None, Option(help="Samples to check the result on.")] = None,
     mean: Mean = None,
     std: Std = None,
     resize: Resize = None,
@@ -51,7 +75,7 @@ def quantize(
         bool, Option("--allow-collapse", help="Write the file even if the model collapsed.")
     ] = False,
     seed: Seed = 0,
-    device: Annotated[str, Option(help="A torch device, such as cuda.")] = "cpu",
+    device: Device = "cpu",
     threads: Threads = None,
     json: Json = False,
 ) -> None:
@@ -60,6 +84,7 @@ def quantize(
     \b
     halfbyte quantize timm/resnet18.tv_in1k -o r18.onnx
     halfbyte quantize resnet18.onnx --data photos/ -o r18.onnx
+    halfbyte quantize resnet18.onnx --data photos/ --max-size 4 -o r18.onnx
     """
     started = time.perf_counter()
     check_output(output, [path for path in (model, data, eval_data) if path])
@@ -72,6 +97,10 @@ def quantize(
             method=method,
             samples=samples,
             keep=options.kept_widths(keep),
+            scales=scales,
+            max_size=max_size,
+            max_drop=max_drop,
+            metric=metric,
             eval_data=eval_data,
             **options.preprocessing(mean, std, resize, crop, bgr),
             full_range=full_range,
@@ -85,17 +114,142 @@ def quantize(
             progress=progress,
         )
     result.save(output)
+    facts = _written(output, result.content, started) | result.notes | result.findings
+    display.show(facts, display.summary, json)
+
+
+def _written(output: Path, content: bytes, started: float) -> dict[str, Any]:
     seconds = round(time.perf_counter() - started, 1)
-    summary = {"output": str(output), "bytes": len(result.content), "seconds": seconds}
-    display.show(summary | result.notes, display.summary, json)
+    return {"output": str(output), "bytes": len(content), "seconds": seconds}
+
+
+@app.command()
+def evolve(
+    file: Annotated[Path, Argument(metavar="FILE", help="A halfbyte file, or a QDQ file.")],
+    reference: Annotated[str, Option(metavar="MODEL", help="The float model it came from.")],
+    data: Data,
+    output: Output,
+    fitness: Annotated[
+        str, Option(metavar="layer|model", help="Select by each layer's error, or by the score.")
+    ] = "layer",
+    samples: Annotated[int, Option(help="How many samples to select on.")] = 256,
+    held_back: Annotated[float, Option(help="Share of samples that decide what stays.")] = 0.2,
+    generations: Annotated[
+        int | None, Option(help="For each layer. Layer fitness: mutations for each weight.")
+    ] = None,
+    population: Annotated[int, Option(help="Model fitness: candidates in a generation.")] = 4,
+    mutation_rate: Annotated[float, Option(help="Model fitness: share of weights moved.")] = 0.02,
+    steps: Annotated[str, Option(metavar="N,N", help="Model fitness: sizes of a move.")] = "1,2",
+    seeding: Annotated[bool, Option(help="Model fitness: breed with layer fitness.")] = True,
+    metric: Metric = None,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Stop before losing more than this.")
+    ] = None,
+    seconds: Annotated[
+        float | None, Option("--time", metavar="SECONDS", help="Stop after this long.")
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Score on a Ray cluster, or `local`.")
+    ] = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    bgr: Bgr = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    threads: Threads = None,
+    json: Json = False,
+) -> int:
+    """Improve a quantized model, keeping its size. After a kill, the same command resumes.
+
+    \b
+    halfbyte evolve int4.onnx --reference resnet18.onnx --data photos/ -o better.onnx
+    """
+    started = time.perf_counter()
+    check_output(output, [file, reference, data])
+    checkpoint = output.with_name(f"{output.name}.halfbyte-checkpoint")
+    with display.progress_bars() as progress:
+        result = halfbyte.evolve(
+            file,
+            reference,
+            data,
+            fitness=fitness,
+            samples=samples,
+            held_back=held_back,
+            generations=generations,
+            population=population,
+            mutation_rate=mutation_rate,
+            steps=options.step_sizes(steps),
+            seeding=seeding,
+            metric=metric,
+            max_drop=max_drop,
+            time=seconds,
+            checkpoint=checkpoint,
+            ray=ray,
+            **options.preprocessing(mean, std, resize, crop, bgr),
+            seed=seed,
+            device=device,
+            threads=threads,
+            progress=progress,
+        )
+    result.save(output)
+    if not (interrupted := result.findings["stopped"] == "interrupted"):
+        checkpoint.unlink(missing_ok=True)
+    facts = _written(output, result.content, started) | result.findings
+    display.show(facts, display.evolution, json)
+    return 130 if interrupted else 0
+
+
+@app.command()
+def sensitivity(
+    model: Model,
+    data: Data,
+    weights: Weights = 4,
+    activations: Activations = 8,
+    scales: Scales = "channel",
+    samples: Annotated[int, Option(help="How many samples to measure on.")] = 128,
+    metric: Metric = None,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    bgr: Bgr = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Quantize each layer alone, and rank the layers by what that costs.
+
+    \b
+    halfbyte sensitivity resnet18.onnx --data photos/ --weights 3
+    """
+    with display.progress_bars() as progress:
+        result = halfbyte.sensitivity(
+            model,
+            data,
+            weights=weights,
+            activations=activations,
+            scales=scales,
+            samples=samples,
+            metric=metric,
+            **options.preprocessing(mean, std, resize, crop, bgr),
+            seed=seed,
+            device=device,
+            threads=threads,
+            progress=progress,
+        )
+    display.show(asdict(result), display.ranking, json)
 
 
 @app.command()
 def evaluate(
     file: Annotated[str, Argument(metavar="FILE", help="An ONNX file or timm/NAME.")],
-    data: Annotated[Path, Option(help=_DATA)],
+    data: Data,
     reference: Annotated[str | None, Option(help="The float model to compare with.")] = None,
     samples: Annotated[int | None, Option(help="Score a random subset of this size.")] = None,
+    metric: Metric = None,
     mean: Mean = None,
     std: Std = None,
     resize: Resize = None,
@@ -117,6 +271,7 @@ def evaluate(
             data,
             reference,
             samples=samples,
+            metric=metric,
             seed=seed,
             threads=threads,
             progress=progress,

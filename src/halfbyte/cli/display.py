@@ -1,7 +1,7 @@
 """Results on stdout, progress on stderr."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,20 @@ _FIGURES = {
     "agreement": "same class {:.1f}%",
     "kl": "KL {:.4f}",
     "snr_db": "signal-to-noise {:.1f} dB",
+    "metric": "metric {:.4g}",
+    "reference_metric": "reference metric {:.4g}",
+}
+_POINTS = {
+    "top-1": "points of top-1",
+    "metric": "points of the metric",
+    "agreement": "% of samples to another class (no labels were given)",
+    "noise": "% of the output's variance to error",
+}
+_ENDINGS = {
+    "finished": "",
+    "time": ", when time was up",
+    "max-drop": ", before --max-drop broke",
+    "interrupted": ", when interrupted; the same command resumes",
 }
 
 
@@ -28,10 +42,15 @@ def progress_bars() -> Iterator[Tracker]:
     bars = Progress(console=console, transient=True, disable=not console.is_terminal)
 
     def track(items: Iterable[Item], text: str, total: float | None = None, /) -> Iterator[Item]:
-        with bars:
-            task = bars.add_task(text, total=total)
-            yield from bars.track(items, total, task_id=task)
-            bars.remove_task(task)
+        bars.start()
+        task = bars.add_task(text, total=total)
+        for item in bars.track(items, total, task_id=task):
+            if status := getattr(item, "status", None):
+                bars.update(task, description=f"{text}: {status}")
+            yield item
+        bars.remove_task(task)
+        if not bars.tasks and console.is_terminal:
+            bars.stop()
 
     try:
         yield track
@@ -67,8 +86,62 @@ def summary(facts: Facts) -> None:
     )
     print(f"Size: {_size(facts['float_bytes'])} -> {_size(facts['bytes'])}, {change}")
     print(f"Against float on {distance['samples']} {facts['checked_on']}: {_figures(distance)}")
+    if drop := facts.get("drop"):
+        print(f"{_drop(drop)}, with {len(facts['left_wide'])} layers left at 8 bits")
+        if drop["points"] + drop["uncertainty"] > facts["max_drop"]:
+            print("That interval reaches past --max-drop; more --eval-data would narrow it.")
     if facts["collapsed"]:
         print("The model has collapsed: its outputs no longer resemble the float model's.")
+
+
+def _drop(drop: Facts) -> str:
+    return (
+        f"Loses {drop['points']:.2f} ± {drop['uncertainty']:.2f} {_POINTS[drop['measure']]} "
+        f"(95% interval, {drop['samples']} samples)"
+    )
+
+
+def evolution(facts: Facts) -> None:
+    print(
+        f"Wrote {facts['output']} ({_size(facts['bytes'])}) after {facts['steps']} steps in "
+        f"{facts['seconds']:.0f} s{_ENDINGS[facts['stopped']]}"
+    )
+    held_back = facts["held_back"]
+    where = f"{held_back} held-back samples" if held_back else "the samples selected on"
+    if facts["gained"]:
+        print(f"On {where}: {_figures(facts['before'])} -> {_figures(facts['after'])}")
+    else:
+        print(f"Nothing was gained on {where} ({_figures(facts['before'])}): the file is unchanged")
+    print(_drop(facts["after"]["drop"]))
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    others = (Column(title, justify="right") for title in titles[1:])
+    table = Table(Column(titles[0], overflow="fold"), *others, box=None)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def ranking(facts: Facts) -> None:
+    by_kl = facts["layers"][0]["kl"] is not None
+    rows = (
+        (
+            layer["name"],
+            f"{layer['weights']:,}",
+            f"{layer['drop']:.2f} ± {layer['uncertainty']:.2f}",
+            f"{layer['kl']:.5f}" if by_kl else f"{layer['snr_db']:.1f}",
+        )
+        for layer in facts["layers"]
+    )
+    _table(("layer", "weights", "drop", "KL" if by_kl else "SNR dB"), rows)
+    print(
+        f"Most sensitive first, by {facts['ranked_by']} on {facts['samples']} samples. "
+        f"Drop is in {_POINTS[facts['measure']]}, with its 95% interval."
+    )
 
 
 def scores(facts: Facts) -> None:
@@ -80,13 +153,8 @@ def exported(facts: Facts) -> None:
 
 
 def layers(facts: Facts) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    numbers = (Column(title, justify="right") for title in ("W bits", "A bits", "bytes"))
-    table = Table(Column("layer", overflow="fold"), "shape", *numbers, "kernel", box=None)
-    for layer in facts["layers"]:
-        table.add_row(
+    rows = (
+        (
             layer["name"],
             "x".join(map(str, layer["shape"])),
             f"{layer['weight_bits']:.3g}",
@@ -94,7 +162,9 @@ def layers(facts: Facts) -> None:
             f"{layer['bytes']:,}",
             "integer" if layer["integer_kernel"] else "float",
         )
-    Console(markup=False, emoji=False, highlight=False).print(table)
+        for layer in facts["layers"]
+    )
+    _table(("layer", "shape", "W bits", "A bits", "bytes", "kernel"), rows)
     integer = sum(layer["integer_kernel"] for layer in facts["layers"])
     print(
         f"{_size(facts['bytes'])}; {integer} of {len(facts['layers'])} layers run on integer "

@@ -20,6 +20,17 @@ Std = Annotated[str | None, _image_option("S[,S,S]", "Divides them next; 1/255 g
 Resize = Annotated[str | None, _image_option("N|H,W", "Short side, or a size to stretch to.")]
 Crop = Annotated[str | None, _image_option("N|H,W", "Size of the centre crop.")]
 Bgr = Annotated[bool | None, typer.Option("--bgr/--rgb", help="The model's channel order.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file or timm/NAME.")]
+Data = Annotated[Path, typer.Option(help="A folder of images, a .npy or a .npz.")]
+Weights = Annotated[int, typer.Option(help="Bits per weight, 2 to 8.")]
+Activations = Annotated[int, typer.Option(help="Bits per layer input, 2 to 8, or 32.")]
+Scales = Annotated[
+    str, typer.Option(metavar="channel|tensor|fixed-point", help="What shares a weight scale.")
+]
+Metric = Annotated[
+    str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own score; higher is better.")
+]
+Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
 Threads = Annotated[int | None, typer.Option(help="Threads to use; all cores by default.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -43,6 +54,11 @@ def preprocessing(
 def _level(word: str) -> float:
     numerator, _, denominator = word.partition("/")
     return float(Fraction(numerator) / Fraction(denominator or 1))
+
+
+def step_sizes(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    return [int(word) if word.isdecimal() else 0 for word in words]
 
 
 def kept_widths(entries: list[str] | None) -> dict[str, int]:

@@ -22,13 +22,21 @@ class Sample:
     """An array for each model input, without a batch axis; or one picture, or its path.
 
     If the label is a class folder's place in sorted order, it is right only for a model that has
-    `classes` classes. `total` is the length of the stream, where that is known.
+    `classes` classes. `total` is the length of the stream, where that is known, and
+    `position` the sample's place in the data.
     """
 
     values: Sequence[Any]
     label: int | None = None
     classes: int | None = None
     total: int | None = None
+    position: int | None = None
+
+    @property
+    def name(self) -> str | int:
+        """The picture's path, or else the position."""
+        named = self.values and isinstance(self.values[0], str | os.PathLike)
+        return os.fspath(self.values[0]) if named else self.position or 0
 
     @property
     def picture(self) -> Image.Image | None:

@@ -55,7 +55,8 @@ def read_samples(
 
     def subset(count: int, fetch: Callable[[int], Iterable[Sample]]) -> Iterator[Sample]:
         chosen = np.random.default_rng(seed).permutation(count)[:limit]
-        return (replace(s, total=len(chosen)) for i in sorted(chosen.tolist()) for s in fetch(i))
+        found = ((sample, index) for index in sorted(chosen.tolist()) for sample in fetch(index))
+        return (replace(sample, total=len(chosen), position=index) for sample, index in found)
 
     with ExitStack() as stack:
         data = _opened(data, stack)
@@ -71,7 +72,8 @@ def read_samples(
         elif isinstance(data, Sequence) or _is_dataset(data):
             samples = subset(len(data), lambda i: unpack(data[i], inputs))
         elif isinstance(data, Iterable):
-            samples = (sample for item in data for sample in unpack(item, inputs))
+            found = (sample for item in data for sample in unpack(item, inputs))
+            samples = (replace(sample, position=index) for index, sample in enumerate(found))
         else:
             raise HalfbyteError(
                 f"cannot use a {type(data).__name__} as data; give a path, arrays or an iterable"

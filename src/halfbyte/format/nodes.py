@@ -1,7 +1,7 @@
 """Small helpers for reading and editing `onnx_ir` graphs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,29 @@ def sole_consumer(value: ir.Value) -> ir.Node | None:
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
         return None
     return uses[0].node
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """Return the values that a node reads, with those that its If or Loop bodies capture."""
+    found = [value for value in node.inputs if value is not None]
+    for entry in node.attributes.values():
+        if entry.type == ir.AttributeType.GRAPH:
+            body = entry.value
+            inner = (value for child in body for value in reads(child))
+            found += [value for value in inner if value.graph is not body]
+    return list(dict.fromkeys(found))
+
+
+def ancestors(targets: Iterable[ir.Value], known: Collection[str] = ()) -> set[ir.Node]:
+    """Return the nodes needed to compute `targets` from the values named in `known`."""
+    needed: set[ir.Node] = set()
+    stack = list(targets)
+    while stack:
+        value = stack.pop()
+        if value.name not in known and (node := value.producer()) and node not in needed:
+            needed.add(node)
+            stack += reads(node)
+    return needed
 
 
 def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:

@@ -55,6 +55,18 @@ def read(proto: onnx.ModelProto) -> Quantization:
     return result
 
 
+def is_unpacked(proto: onnx.ModelProto) -> bool:
+    """Say whether a halfbyte file is an int8 export, whose bias scales are stored, not computed."""
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    return any(
+        node.op_type == "DequantizeLinear"
+        and node.input[0] in stored
+        and node.input[1] in stored
+        and stored[node.input[0]].data_type == onnx.TensorProto.INT32
+        for node in proto.graph.node
+    )
+
+
 def name_layers(graph: ir.Graph) -> None:
     """Give every node a name of its own. An unnamed layer is called after its weight."""
     taken: set[str] = set()
@@ -131,8 +143,12 @@ def _read_activation(
             point = editor.op("Identity", point)
     else:
         return
+    reader, bits = codes.producer(), np.asarray(np.ceil(np.log2(top + 1.0)), np.uint8)
+    if scale.ndim == 0 and top != 2 ** int(bits) - 1:  # A bound inside the grid.
+        point = editor.op(
+            "Clip", point, None, editor.constant(scale * np.float32(int(top) - int(zero)))
+        )
     barrier = sole_consumer(decoder.outputs[0]) if scale.ndim else None
     last = barrier if barrier and is_op(barrier, "Sum") and len(barrier.inputs) == 1 else decoder
-    redirect(last.outputs[0], point, but=codes.producer())
-    bits = np.asarray(np.ceil(np.log2(top + 1.0)), np.uint8)
+    redirect(last.outputs[0], point, but=reader)
     points[point] = ActivationGrid(scale.reshape(top.shape), zero.reshape(top.shape), bits)

@@ -16,7 +16,7 @@ LAYER_OPERATORS = ("Conv", "Gemm", DENSE)
 class ActivationGrid:
     """x = scale · (code − zero_point), with codes from 0 to 2^bits − 1.
 
-    The fields are scalars, or have the shape [channels, 1, ...] to broadcast along axis 1.
+    The fields are scalars, or have a value for each channel of axis 1.
     """
 
     scale: np.ndarray
@@ -84,3 +84,8 @@ class Quantization:
     layers: dict[str, QuantizedLayer] = field(default_factory=dict)
     activations: dict[str, ActivationGrid] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def mean_bits(self) -> float:
+        layers = self.layers.values()
+        return 8 * sum(x.weight_bytes for x in layers) / sum(x.codes.size for x in layers)

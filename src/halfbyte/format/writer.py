@@ -99,7 +99,8 @@ def _source(
 ) -> ir.Node | None:
     """Return the node before `value` that quantizing makes needless, if there is one.
 
-    Integer kernels want Q straight after Conv, and Q saturates as Relu and Clip do.
+    Integer kernels want Q straight after Conv, and Q saturates as Relu and Clip do. An upper
+    bound inside the grid moves to the codes.
     """
     node = value.producer()
     if is_op(node, "Identity"):
@@ -108,7 +109,8 @@ def _source(
         return None
     steps = grid.top_code.astype(np.float32) - grid.zero_point
     least, most = -(grid.scale * grid.zero_point).max(), (grid.scale * steps).max()
-    return node if bounds[0] <= least and most <= bounds[1] * (1 + 1e-6) else None
+    capped = most <= bounds[1] * (1 + 1e-6) or (grid.per_tensor and bounds[1] > most / 2)
+    return node if bounds[0] <= least and capped else None
 
 
 def _write_activation(
@@ -123,8 +125,12 @@ def _write_activation(
     else:
         codes = editor.op("QuantizeLinear", skipped.inputs[0] if skipped else value, scale, zero)
     quantizer = codes.producer()
-    if (grid.bits < 8).any():
-        top = editor.shared_constant(grid.top_code)
+    top_code = grid.top_code
+    if grid.per_tensor and (bounds := clamp_bounds(skipped)):
+        cap = np.rint(np.float32(bounds[1]) / grid.scale) + grid.zero_point
+        top_code = np.asarray(np.minimum(top_code, cap), np.uint8)
+    if (top_code < 255).any():
+        top = editor.shared_constant(top_code)
         if grid.per_tensor:
             codes = editor.op("Clip", codes, editor.shared_constant(np.uint8(0)), top)
         else:

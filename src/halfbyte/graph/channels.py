@@ -15,8 +15,8 @@ from halfbyte.format.nodes import (
     name_of,
     operand,
     produced_by,
+    reads,
 )
-from halfbyte.graph.executor import reads
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 
@@ -141,13 +141,11 @@ def rescale(network: Network, group: ChannelGroup, factors: np.ndarray) -> list[
     """
     editor = Editor(network.graph)
     for layer in group.producers:
-        rows = factors.reshape(-1, *[1] * (layer.weight.ndim - 1))
-        layer.node.replace_input_with(1, editor.constant(layer.weight / rows))
-        layer.node.replace_input_with(2, editor.constant(layer.bias / factors))
+        weight, bias = layer.rescaled(None, factors)
+        layer.node.replace_input_with(1, editor.constant(weight))
+        layer.node.replace_input_with(2, editor.constant(bias))
     for layer in group.consumers:
-        columns = factors.reshape(layer.groups, -1).repeat(layer.channels // layer.groups, axis=0)
-        columns = columns.reshape(*columns.shape, *[1] * len(layer.kernel))
-        layer.node.replace_input_with(1, editor.constant(layer.weight * columns))
+        layer.node.replace_input_with(1, editor.constant(layer.rescaled(factors, None)[0]))
     restorers = []
     for gate in group.gates:
         shape = network.shapes[name_of(gate.inputs[0])]

@@ -1,7 +1,7 @@
 """Run a graph, or part of one, on torch tensors."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import name_of
+from halfbyte.format.nodes import name_of, reads
 from halfbyte.graph.operators import OPERATORS, channels_last
 from halfbyte.runtime import open_session
 
@@ -20,29 +20,6 @@ Hook = Callable[[str, Tensor], Tensor]
 
 def as_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
-
-
-def reads(node: ir.Node) -> list[ir.Value]:
-    """Return the values that a node reads, with those that its If or Loop bodies capture."""
-    found = [value for value in node.inputs if value is not None]
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            body = attribute.value
-            inner = (value for child in body for value in reads(child))
-            found += [value for value in inner if value.graph is not body]
-    return list(dict.fromkeys(found))
-
-
-def ancestors(targets: Iterable[ir.Value], known: Collection[str] = ()) -> set[ir.Node]:
-    """Return the nodes needed to compute `targets` from the values named in `known`."""
-    needed: set[ir.Node] = set()
-    stack = list(targets)
-    while stack:
-        value = stack.pop()
-        if value.name not in known and (node := value.producer()) and node not in needed:
-            needed.add(node)
-            stack += reads(node)
-    return needed
 
 
 class Executor:

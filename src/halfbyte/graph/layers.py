@@ -71,6 +71,22 @@ class Layer:
         steps = window(self.node, "strides", 2) + window(self.node, "dilations", 2)
         return self.kernel == (3, 3) and self.groups == 1 and max(steps) == 1
 
+    def keeps_size(self, shape: tuple[int, ...]) -> bool:
+        """Say whether the layer `suits_winograd` and pads an input of this shape by one."""
+        return self.suits_winograd and padding(self.node, shape[2:], (3, 3)) == [(1, 1)] * 2
+
+    def rescaled(
+        self, inputs: np.ndarray | None, outputs: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weight and bias for channels that are divided by these factors."""
+        weight, bias, taps = self.weight, self.bias, [1] * len(self.kernel)
+        if outputs is not None:
+            weight, bias = weight / outputs.reshape(-1, 1, *taps), bias / outputs
+        if inputs is not None:
+            columns = inputs.reshape(self.groups, -1).repeat(self.channels // self.groups, axis=0)
+            weight = weight * columns.reshape(*columns.shape, *taps)
+        return weight, bias
+
     def to_matrix(self, weight: Tensor) -> Tensor:
         """Return [groups, outputs, inputs], with columns in the order of `patches`."""
         return weight.movedim(1, -1).reshape(self.groups, -1, self.fan_in)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from halfbyte.errors import HalfbyteError, brief
-from halfbyte.format.nodes import Editor, attribute, constant, is_op, name_of
-from halfbyte.graph.executor import Executor, Tensors, ancestors, as_tensor, reads
+from halfbyte.format.nodes import Editor, ancestors, attribute, constant, is_op, name_of, reads
+from halfbyte.graph.executor import Executor, Tensors, as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.tidy import is_layer, tidy
 from halfbyte.runtime import Feeds, fill_batch, model_inputs

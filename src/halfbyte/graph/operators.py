@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from halfbyte.format.nodes import attribute
 from halfbyte.format.records import DENSE
+from halfbyte.grid import Grid
 
 
 def window(node: ir.Node, name: str, rank: int) -> list[int]:
@@ -155,6 +156,10 @@ def _layer_norm(node: ir.Node, x: Tensor, gamma: Tensor, beta: Tensor | None = N
     return functional.layer_norm(x, shape, gamma, beta, attribute(node, "epsilon", 1e-5))
 
 
+def _quantize(node: ir.Node, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return Grid(scale, -zero.float(), 255 - zero.float()).steps(x).add_(zero).to(torch.uint8)
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda node, a, b: a + b,
     "AveragePool": _pool,
@@ -163,6 +168,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda node, *parts: torch.cat(parts, attribute(node, "axis")),
     "Conv": _conv,
     DENSE: lambda node, x, weight, bias: functional.linear(x, weight, bias),
+    "DequantizeLinear": lambda node, x, scale, zero: (x.float() - zero) * scale,
     "Div": lambda node, a, b: a / b if a.is_floating_point() else None,
     "Erf": lambda node, x: x.erf(),
     "Flatten": _flatten,
@@ -179,6 +185,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "MaxPool": _pool,
     "Mul": lambda node, a, b: a * b,
     "PRelu": lambda node, x, slope: torch.where(x < 0, x * slope, x),
+    "QuantizeLinear": _quantize,
     "ReduceMean": _mean,
     "Relu": lambda node, x: x.relu(),
     "Reshape": _reshape,

@@ -5,9 +5,16 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from halfbyte.format.nodes import Editor, attribute, clamp_bounds, is_op, name_of, sole_consumer
+from halfbyte.format.nodes import (
+    Editor,
+    ancestors,
+    attribute,
+    clamp_bounds,
+    is_op,
+    name_of,
+    sole_consumer,
+)
 from halfbyte.format.records import DENSE
-from halfbyte.graph.executor import ancestors
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 

@@ -7,9 +7,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import name_of
+from halfbyte.format.nodes import ancestors, name_of, reads
 from halfbyte.format.records import ActivationGrid, Quantization
-from halfbyte.graph.executor import Executor, Tensors, ancestors, as_tensor, reads
+from halfbyte.graph.executor import Executor, Tensors, as_tensor
 from halfbyte.graph.operators import channels_last
 from halfbyte.grid import Grid
 from halfbyte.runtime import Feeds
@@ -33,7 +33,7 @@ class Simulation:
     def __init__(self, quantization: Quantization, device: torch.device) -> None:
         self.quantization, self.device = quantization, device
         self.graph = quantization.model.graph
-        self.grids = {
+        self._grids = {
             name: record_grid(record, device) for name, record in quantization.activations.items()
         }
         self._executor = Executor(quantization.model, device)
@@ -42,7 +42,7 @@ class Simulation:
         names = [name_of(value) for value in self.graph.outputs]
         tensors = {name: as_tensor(array, self.device) for name, array in feeds.items()}
         outputs = self.run_nodes(tensors, names, list(self.graph))
-        return [np.atleast_1d(outputs[name].numpy(force=True)) for name in names]
+        return [outputs[name].numpy(force=True) for name in names]
 
     def run_nodes(self, feeds: Tensors, wanted: list[str], nodes: list[ir.Node]) -> Tensors:
         for node in nodes:
@@ -59,7 +59,14 @@ class Simulation:
         return channels_last(as_tensor(layer.weight(), self.device)), as_tensor(bias, self.device)
 
     def _snap(self, name: str, tensor: Tensor) -> Tensor:
-        return self.grids[name].snap(tensor) if name in self.grids else tensor
+        grid = self.grid(name, tensor.ndim)
+        return grid.snap(tensor) if grid else tensor
+
+    def grid(self, name: str, rank: int) -> Grid | None:
+        """Return a value's grid, shaped to broadcast against it."""
+        if (grid := self._grids.get(name)) is None or not grid.scale.ndim:
+            return grid
+        return Grid(*(x.reshape(-1, *[1] * (rank - 2)) for x in (grid.scale, grid.low, grid.high)))
 
 
 class Frontier:
@@ -75,8 +82,8 @@ class Frontier:
             for name, array in feeds.items():
                 self._shelves[name].append(array)
 
-    def advance(self, target: ir.Value) -> Iterator[Tensor]:
-        """Compute as far as `target`, and yield it for each batch as it is stored."""
+    def advance(self, target: ir.Value, as_stored: bool = True) -> Iterator[Tensor]:
+        """Compute as far as `target`, and yield it for each batch: as it is stored, or in float."""
         needed = ancestors([target], self._shelves)
         nodes = [node for node in self._pending if node in needed]
         self._pending = [node for node in self._pending if node not in needed]
@@ -89,15 +96,16 @@ class Frontier:
             feeds = {name: self._decode(name, old[name][index]) for name in old if name in read}
             for name, tensor in self._simulation.run_nodes(feeds, made, nodes).items():
                 new[name].append(self._encode(name, tensor))
-            yield as_tensor(self._shelves[name_of(target)][index], self._simulation.device)
+            stored, device = self._shelves[name_of(target)][index], self._simulation.device
+            yield as_tensor(stored, device) if as_stored else self._decode(name_of(target), stored)
 
     def _encode(self, name: str, tensor: Tensor) -> np.ndarray:
-        if grid := self._simulation.grids.get(name):
+        if grid := self._simulation.grid(name, tensor.ndim):
             tensor = grid.steps(tensor).sub_(grid.low).to(torch.uint8)
         return tensor.numpy(force=True)
 
     def _decode(self, name: str, array: np.ndarray) -> Tensor:
         tensor = as_tensor(array, self._simulation.device)
-        if grid := self._simulation.grids.get(name):
+        if grid := self._simulation.grid(name, tensor.ndim):
             return tensor.float().add_(grid.low).mul_(grid.scale)
         return tensor

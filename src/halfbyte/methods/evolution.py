@@ -5,6 +5,8 @@ gradient g = (q − t)·H kept, moving weights i and j by a and b changes it by 
 2a·g_i + 2b·g_j + a²·H_ii + b²·H_jj + 2ab·H_ij. Only a mutation that survives costs O(inputs).
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -39,6 +41,25 @@ def evolve_codes(
     heat = np.float32(_HEAT * min(1, mutations / inputs / 100))
     in_threads(_evolve, groups * outputs, torch.get_num_threads(), *arguments, mutations, heat)
     return torch.from_numpy(state[0]).to(codes), torch.from_numpy(state[1]).to(codes)
+
+
+def mutate(
+    codes: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    rate: float,
+    steps: Sequence[int],
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The paper's mutation: each code moves, with probability `rate`, by ± one of `steps`."""
+    places = rng.choice(codes.size, rng.binomial(codes.size, rate), replace=False, shuffle=False)
+    at = np.unravel_index(places, codes.shape)
+    moves = rng.choice([*steps, *(-step for step in steps)], len(places))
+    mutant = codes.copy()
+    mutant[at] = (codes[at] + moves).clip(
+        *(np.broadcast_to(x, codes.shape)[at] for x in (low, high))
+    )
+    return mutant
 
 
 @kernel

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfbyte.grid import Grid, as_array, nearest_step, squared_errors
+from halfbyte.grid import Grid, as_array, nearest_step
 from halfbyte.jit import kernel
 from halfbyte.methods.moments import Moments
+from halfbyte.methods.scales import at_least
 
 _BLOCK = 128
 _LEAST_DAMPING = 0.005
-_CLIP_PENALTY = 1.5  # Feedback widens the weights, so more is clipped than the search sees.
 _EMPHASIS = 0.4
 _TAP_CORRELATION = 0.8
 # Small layers are rounded on several scales, within this many products in all.
@@ -36,6 +36,12 @@ class Objective:
     pull: Tensor  # ideal · H
     order: Tensor
     factor: Tensor
+
+    @property
+    def importance(self) -> Tensor:
+        """By input, the part of a rounding error that feedback cannot cancel."""
+        pivots = self.factor.diagonal(dim1=1, dim2=2).square()
+        return pivots.take_along_dim(self.order.argsort(1), 1) / pivots.mean(1, True)
 
 
 def tap_emphasis(kernel: tuple[int, ...], coherence: float) -> Tensor | None:
@@ -85,35 +91,6 @@ def refit(weight: Tensor, moments: Moments, emphasis: Tensor | None = None) -> O
 def _columns(matrix: Tensor, order: Tensor) -> Tensor:
     """Reorder each group's columns. `take_along_dim` would build an index as large as H."""
     return matrix.gather(2, order[:, None].expand_as(matrix))
-
-
-def search_scales(
-    rows: Tensor, low: Tensor, high: Tensor, importance: Tensor | None = None, candidates: int = 16
-) -> tuple[Tensor, Tensor]:
-    """Return the scale with the least rounding error for each of [rows, inputs], and that error.
-
-    Codes reach one further below zero than above. A negative scale gives that code to the other
-    tail, which takes a tenth off the error at 4 bits.
-    """
-    # Narrow grids gain from clipping most of the range, wide ones only a little of it.
-    shrink = (0.2 + 0.08 * high.log2()) ** torch.linspace(0, 1, candidates, device=rows.device)
-    ends = torch.stack(rows.aminmax(dim=1), 1)
-    scales = [sign * Grid.covering(sign * ends, low, high).scale * shrink for sign in (1, -1)]
-    grids = Grid(torch.cat(scales, 1), low, high)
-    errors, best = squared_errors(rows, grids, importance, _CLIP_PENALTY).min(1, keepdim=True)
-    return grids.scale.take_along_dim(best, 1), errors
-
-
-def at_least(scale: Tensor, least: Tensor) -> Tensor:
-    return scale.abs().clamp(min=least).copysign(scale)
-
-
-def choose_scales(objective: Objective, low: Tensor, high: Tensor) -> Tensor:
-    """Search scales, counting each error by the part of it that feedback cannot cancel."""
-    pivots = objective.factor.diagonal(dim1=1, dim2=2).square()
-    importance = pivots.take_along_dim(objective.order.argsort(1), 1) / pivots.mean(1, True)
-    rows = objective.ideal.flatten(0, 1)
-    return search_scales(rows, low.view(-1, 1), high.view(-1, 1), importance)[0].view_as(low)
 
 
 def round_on_best_scale(objective: Objective, grid: Grid, least: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,9 +2,10 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,52 +15,72 @@ from halfbyte.data.sources import batches, read_samples
 from halfbyte.data.synthetic import dead_leaves, in_range, variation
 from halfbyte.errors import HalfbyteError
 from halfbyte.progress import Tracker
-from halfbyte.runtime import Feeds, Session, fill_batch
-from halfbyte.storage import Budget, Shelf
+from halfbyte.runtime import Feeds, Session
+from halfbyte.storage import Budget, FeedShelf
 from halfbyte.workflows.conventions import measure_convention
 
-HELD_OUT = 32
 MEMORY_BUDGET = 512 << 20
+_TRIAL_PICTURES = 32
 _VIEWS = 8  # More views of one picture teach less than a synthetic picture does.
 
 log = logging.getLogger("halfbyte")
 
 
-class SampleSet:
-    """Preprocessed samples within a memory budget."""
+@dataclass(frozen=True)
+class Wanted:
+    """Up to `fitted` samples, and `held_out` more. Of too few, `share` of them are held out.
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
-        self._shelves: dict[str, Shelf] = {}
+    With `top_up`, too few pictures are made up to the count with variations and synthetic ones.
+    """
 
-    def extend(self, samples: Iterable[Feeds]) -> None:
-        for feeds in samples:
-            for name, array in feeds.items():
-                if name not in self._shelves:
-                    self._shelves[name] = Shelf(self._budget)
-                self._shelves[name].append(array)
+    fitted: int
+    held_out: int = 32
+    share: float = 1 / 16
+    top_up: bool = False
+    labelled: bool = False
 
-    def __len__(self) -> int:
-        return min(map(len, self._shelves.values()), default=0)
 
-    def __getitem__(self, index: int) -> Feeds:
-        return {name: shelf[index] for name, shelf in self._shelves.items()}
+class Origin(NamedTuple):
+    """What is known of one of the user's samples, as in `Sample`."""
+
+    name: str | int
+    label: int | None
+    classes: int | None
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`fitted` and `held_out` index `samples`. `real` counts the user's own among the fitted."""
+    """`fitted` and `held_out` index `samples`. `real` counts the user's own among the fitted.
 
-    samples: SampleSet
+    `origins` describes the first samples, which are those that were not made to top up.
+    """
+
+    samples: FeedShelf
+    origins: list[Origin]
     fitted: list[int]
     held_out: list[int]
     real: int
     preprocessing: Preprocessing
     budget: Budget
 
-    def batches(self, size: int, exact: bool = False, held_out: bool = False) -> Iterator[Feeds]:
-        chosen = (self.samples[index] for index in (self.held_out if held_out else self.fitted))
-        return (fill_batch(batch, size) if exact else batch for batch in batches(chosen, size))
+    @property
+    def fitted_originals(self) -> list[int]:
+        return [index for index in self.fitted if index < len(self.origins)]
+
+    def batches(self, indices: Iterable[int], size: int) -> Iterator[Feeds]:
+        return batches((self.samples[index] for index in indices), size)
+
+    def labels(self, indices: Iterable[int], classes: int | None) -> np.ndarray | None:
+        """Return these samples' labels, if they have any that suit a model with `classes`."""
+        _, labels, folders = zip(*(self.origins[index] for index in indices), strict=True)
+        if set(labels) == {None}:
+            return None
+        if None in labels:
+            raise HalfbyteError("only some samples have labels; label all of them or none")
+        if classes and folders[0] not in (None, classes):
+            log.warning("Ignoring %d class folders: the model has %d classes.", folders[0], classes)
+            return None
+        return np.array(labels)
 
 
 def gather(
@@ -67,51 +88,54 @@ def gather(
     data: Any,
     eval_data: Any,
     preprocessing: Preprocessing,
-    count: int,
-    top_up: bool,
+    wanted: Wanted,
     seed: int,
     progress: Tracker,
 ) -> Calibration:
-    """Take up to `count` samples to fit on, and hold others out unless `eval_data` gives those.
-
-    With `top_up`, too few pictures are made up to `count` with variations and synthetic ones.
-    """
+    """Take the samples to fit on, and hold others out unless `eval_data` gives those."""
     inputs, rng, budget = session.inputs, np.random.default_rng(seed), Budget(MEMORY_BUDGET)
     layout = image_layout(inputs[0]) if len(inputs) == 1 else None
-    wanted = count + (HELD_OUT if eval_data is None else 0)
+    count, labelled = wanted.fitted, wanted.labelled
+    total = count + (wanted.held_out if eval_data is None else 0)
     stream: Iterator[Sample]
     if data is None:
         size = _synthetic_size(session, preprocessing)
         log.warning("No --data: calibrating on %d synthetic images.", count)
-        stream = (Sample([x]) for x in itertools.islice(dead_leaves(*size, rng), wanted))
+        stream = (Sample([x]) for x in itertools.islice(dead_leaves(*size, rng), total))
     else:
-        stream = read_samples(data, inputs, limit=wanted, seed=seed)
+        stream = read_samples(data, inputs, limit=total, seed=seed, labelled=labelled)
         first = next(stream)
         stream = itertools.chain([first], stream)
         if first.picture is not None and not preprocessing.knows_range(inputs[0]):
-            trial = list(itertools.islice(stream, HELD_OUT))
+            trial = list(itertools.islice(stream, _TRIAL_PICTURES))
             preprocessing = measure_convention(session, trial, preprocessing)
             stream = itertools.chain(trial, stream)
 
-    def prepared(source: Iterable[Sample]) -> Iterator[Feeds]:
-        framing = preprocessing if data is not None else preprocessing.unzoomed()
-        return (sample.feeds(inputs, framing) for sample in source)
+    samples, origins = FeedShelf(budget), []
 
-    samples = SampleSet(budget)
-    samples.extend(prepared(progress(stream, "Reading samples", wanted)))
+    def keep(source: Iterable[Sample], framing: Preprocessing) -> None:
+        for sample in source:
+            samples.extend([sample.feeds(inputs, framing)])
+            origins.append(Origin(sample.name, sample.label, sample.classes))
+
+    framing = preprocessing if data is not None else preprocessing.unzoomed()
+    keep(progress(stream, "Reading samples", total), framing)
     order = rng.permutation(len(samples)).tolist()
     if eval_data is None:
-        spare = max(len(order) - count, min(HELD_OUT, -(-len(order) // 16)))
+        spare = max(len(order) - count, min(wanted.held_out, math.ceil(len(order) * wanted.share)))
         # A single sample has to serve for both.
         held_out, fitted = order[:spare], order[spare:] or order
     else:
-        checked = read_samples(eval_data, inputs, limit=max(count, HELD_OUT), seed=seed)
-        samples.extend(sample.feeds(inputs, preprocessing) for sample in checked)
+        limit = max(count, wanted.held_out)
+        keep(
+            read_samples(eval_data, inputs, limit=limit, seed=seed, labelled=labelled),
+            preprocessing,
+        )
         held_out, fitted = list(range(len(order), len(samples))), order
     real = len(fitted) if data is not None else 0
 
     # Colour pictures may be mirrored and zoomed; a one-channel array may be a spectrogram.
-    if top_up and layout and layout[0] == 3 and 0 < real < count:
+    if wanted.top_up and layout and layout[0] == 3 and 0 < real < count:
         start, name = len(samples), inputs[0].name
         pictures = [samples[index][name] for index in fitted[: count // _VIEWS + 1]]
         copies = min(count - real, (_VIEWS - 1) * real)
@@ -123,7 +147,7 @@ def gather(
         missing = itertools.islice(made, count - real - copies)
         samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
         fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()
-    return Calibration(samples, fitted, held_out, real, preprocessing, budget)
+    return Calibration(samples, origins, fitted, held_out, real, preprocessing, budget)
 
 
 def _synthetic_size(session: Session, preprocessing: Preprocessing) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Score a file in stock ONNX Runtime."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.metrics import Scores, Tally, class_count
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session, batch_length
+from halfbyte.storage import Budget
+from halfbyte.user_metric import MetricRecord, load_metric
+from halfbyte.workflows.calibration import MEMORY_BUDGET
 from halfbyte.workflows.settings import check_count
 from halfbyte.workflows.sources import check_data, open_model
 
@@ -23,6 +27,7 @@ def evaluate(
     reference: Any = None,
     *,
     samples: int | None = None,
+    metric: Any = None,
     mean: Levels | None = None,
     std: Levels | None = None,
     resize: Size | None = None,
@@ -32,7 +37,7 @@ def evaluate(
     threads: int | None = None,
     progress: Tracker = untracked,
 ) -> Scores:
-    """Return top-1 accuracy if `data` has labels, and the distance from `reference` if given.
+    """Return top-1 accuracy if `data` has labels, the distance from `reference`, and the `metric`.
 
     Images are preprocessed as the file remembers, unless the arguments say otherwise. `samples`
     limits the run to a subset.
@@ -41,6 +46,7 @@ def evaluate(
     check_count("--threads", threads)
     check_count("--seed", seed, 0)
     check_data(data)
+    metric = load_metric(metric)
     source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
     session, preprocessing, judge = Session(source.proto, threads), source.preprocessing, None
     if reference is not None:
@@ -52,16 +58,17 @@ def evaluate(
     trial = first.feeds(session.inputs, preprocessing)
     classes = class_count(session.run(trial))
     labelled = bool(classes) and first.label is not None and first.classes in (None, classes)
-    if not labelled and judge is None:
+    if not labelled and judge is None and metric is None:
         raise HalfbyteError(_nothing_to_score(classes, first.classes))
 
     size = max(1, min(64, _BATCH_BYTES // sum(array.nbytes for array in trial.values())))
-    tally = Tally()
+    tally, record = Tally(), MetricRecord(Budget(MEMORY_BUDGET))
     tracked = progress(itertools.chain([first], stream), "Scoring", first.total)
     fed, labels = itertools.tee(tracked)
     for feeds in batches((sample.feeds(session.inputs, preprocessing) for sample in fed), size):
         count = batch_length(feeds)
-        truth = [sample.label for sample in itertools.islice(labels, count)]
+        batch = list(itertools.islice(labels, count))
+        truth = [sample.label for sample in batch]
         if labelled and None in truth:
             raise HalfbyteError("only some samples have labels; label all of them or none")
         # The reference may name its inputs differently.
@@ -69,14 +76,17 @@ def evaluate(
         if judge:
             names = (spec.name for spec in judge.inputs)
             wanted = judge.run(dict(zip(names, feeds.values(), strict=False)))
-        tally.add(count, session.run(feeds), wanted, np.array(truth) if labelled else None)
-    return tally.scores()
+        outputs = session.run(feeds)
+        tally.add(count, outputs, wanted, np.array(truth) if labelled else None)
+        if metric:
+            record.add(feeds, outputs, wanted, [sample.name for sample in batch], truth)
+    return replace(tally.scores(), **record.scores(metric)) if metric else tally.scores()
 
 
 def _nothing_to_score(classes: int | None, folders: int | None) -> str:
     if classes is None:
         return (
-            "the model's output is not class scores, so it needs --reference; give the float model"
+            "the model's output is not class scores, so it needs --reference or --metric; give one"
         )
     cause = (
         f"the {folders} class folders do not match the model's {classes} classes"

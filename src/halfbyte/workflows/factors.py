@@ -23,6 +23,7 @@ from halfbyte.workflows.observation import Observations
 _WORTHWHILE = 0.9
 _WORTHWHILE_GATED = 0.7
 _GATE_OVERHEAD = 200
+_SOFT_MAXIMUM = 6.0
 
 
 @dataclass
@@ -55,11 +56,15 @@ def fold_factors(
     folded = Factors()
     for group in dict.fromkeys(groups.values()):
         measured = all(layer.name in seen.sensitivities for layer in group.consumers)
-        if not (group.scalable and measured) or (group.gates and not points):
+        # Across a gate, factors need a grid in steps of 1/255.
+        passes_gates = bool(points) and job.settings.scales != "fixed-point"
+        if not (group.scalable and measured) or (group.gates and not passes_gates):
             continue
         own = [point for point in points if groups[name_of(point.measured)] is group]
         terms = [activation_term(seen.summaries[name_of(p.measured)], p.bits) for p in own]
         terms += [_weight_term(job, layer, seen) for layer in group.consumers if layer.groups == 1]
+        if job.settings.scales != "channel":
+            terms += [_shared_scale_term(job, layer, seen) for layer in group.producers]
         floor = torch.zeros_like(seen.sensitivities[group.producers[0].name])
         for value, cap in group.caps:
             floor = floor.maximum(seen.summaries[name_of(value)].most / cap)
@@ -90,3 +95,14 @@ def _weight_term(job: Job, layer: Layer, seen: Observations) -> Term:
     relative_error = 3.5 / 4 ** min(job.widths[layer.name].weights, 7)  # Of a well-scaled row.
     energy = seen.sensitivities[layer.name] @ squares.sum(2) * relative_error / squares.shape[1]
     return weight_term(energy, innovation(seen.summaries[name_of(layer.input)], layer.kernel, 1))
+
+
+def _shared_scale_term(job: Job, layer: Layer, seen: Observations) -> Term:
+    """With one scale for the layer, the step follows its widest rows."""
+    reach = job.tensor(layer.weight).flatten(1).abs().amax(1).double() + 1e-30
+    bits = min(job.widths[layer.name].weights, 7)
+    variance = innovation(seen.summaries[name_of(layer.input)], layer.kernel, layer.groups)
+    exposure = variance.view(layer.groups, -1).mean(1) * layer.fan_in
+    gain = seen.sensitivities[layer.name] * exposure.repeat_interleave(len(reach) // layer.groups)
+    step = 2 * reach.max() / reach.norm(_SOFT_MAXIMUM) / 2**bits
+    return Term(gain.double() * step**2 / 12, reach, _SOFT_MAXIMUM)

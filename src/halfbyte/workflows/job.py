@@ -1,6 +1,6 @@
 """What every recipe starts from, and the steps that they share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,12 +15,16 @@ from halfbyte.graph.executor import as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 from halfbyte.graph.placement import Point, place_for_integer_kernels
-from halfbyte.grid import MIN_SCALE
+from halfbyte.graph.simulation import grid_record
+from halfbyte.grid import MIN_SCALE, Grid
 from halfbyte.progress import Tracker
-from halfbyte.runtime import Feeds
+from halfbyte.runtime import Feeds, Session, fill_batch
+from halfbyte.user_metric import Metric
 from halfbyte.workflows.calibration import Calibration
+from halfbyte.workflows.exam import Exam
 from halfbyte.workflows.settings import FLOAT, Settings, Width
 
+_EXAM_BATCH = 8
 _BIAS_STEPS = 2**30  # Half of int32; the other half is for the sum of products.
 
 
@@ -42,7 +46,30 @@ class Job:
         return [layer for layer in self.network.layers if layer.name in self.widths]
 
     def batches(self) -> Iterator[Feeds]:
-        return self.calibration.batches(self.network.batch, bool(self.network.fixed_batch))
+        size, fixed = self.network.batch, self.network.fixed_batch
+        batches = self.calibration.batches(self.calibration.fitted, size)
+        return (fill_batch(batch, size) if fixed else batch for batch in batches)
+
+    def exam(
+        self,
+        indices: Sequence[int],
+        reference: Session,
+        metric: Metric | None = None,
+        labelled: bool = True,
+    ) -> Exam:
+        # Short batches spread evenly over threads and workers.
+        size = self.network.fixed_batch or min(self.network.batch, _EXAM_BATCH)
+        fixed = self.network.fixed_batch is not None
+        return Exam(self.calibration, indices, reference, size, fixed, metric, labelled)
+
+    @property
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    @property
+    def accelerator(self) -> torch.device | None:
+        """The device, unless it is the processor, where ONNX Runtime is faster than torch."""
+        return None if self.network.device.type == "cpu" else self.network.device
 
     @property
     def batch_count(self) -> int:
@@ -50,6 +77,9 @@ class Job:
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return as_tensor(array, self.network.device)
+
+    def activation_record(self, grid: Grid) -> ActivationGrid:
+        return grid_record(grid.in_fixed_point() if self.settings.scales == "fixed-point" else grid)
 
     def place_points(self) -> list[Point]:
         """Prepare the graph for integer kernels, and return the activations to quantize."""
@@ -75,7 +105,9 @@ def layer_record(
     offset: Tensor | None = None,
 ) -> QuantizedLayer:
     """Return a layer's record. With an `input_grid`, its bias suits integer kernels."""
-    scales, biases = (values.ravel().numpy(force=True) for values in (scale, bias))
+    scales, biases = (
+        x.numpy(force=True) for x in (scale.ravel() if scale.ndim else scale, bias.ravel())
+    )
     if input_grid is not None:
         steps = np.rint(biases / (input_grid.scale * scales).astype(np.float64))
         biases = steps.clip(-1.5 * _BIAS_STEPS, 1.5 * _BIAS_STEPS).astype(np.int32)

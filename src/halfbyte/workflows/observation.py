@@ -35,10 +35,14 @@ class Watch:
 
 @dataclass(frozen=True)
 class Targets:
-    """For each batch, some positions of a layer's output and the float rows there."""
+    """For each batch, some positions of a layer's output and the float rows there.
+
+    `whole` has the size of each output that was taken whole, and None if any was not.
+    """
 
     positions: Shelf
     rows: Shelf
+    whole: set[tuple[int, ...] | None] = field(default_factory=set)
 
 
 @dataclass
@@ -66,7 +70,8 @@ def observe(
         probing = bool(target_rows) and seen < _PROBED_SAMPLES
         observer.start_batch(batch_length(feeds), probing)
         with torch.set_grad_enabled(probing):
-            outputs = executor.run(job.network.tensors(feeds), job.network.outputs, observer.see)
+            inputs = {name: observer.see(name, x) for name, x in job.network.tensors(feeds).items()}
+            outputs = executor.run(inputs, job.network.outputs, observer.see)
             if probing:
                 observer.probe(outputs.values())
         seen += batch_length(feeds)
@@ -121,8 +126,10 @@ class _Observer:
         if layer := self._layers.get(name):
             rows = as_rows(value, layer.axis)
             positions = self._pick(rows, self._rows[layer])
-            self._targets[layer.name].positions.append(positions.numpy(force=True))
-            self._targets[layer.name].rows.append(rows.index_select(0, positions).numpy(force=True))
+            targets = self._targets[layer.name]
+            targets.positions.append(positions.numpy(force=True))
+            targets.rows.append(rows.index_select(0, positions).numpy(force=True))
+            targets.whole.add(tuple(value.shape[2:]) if len(positions) == len(rows) else None)
         if self._probing and (layer or name in self._watched):
             tensor.requires_grad_().register_hook(partial(self._add_gradient, name))
             if layer:  # Kept here, since a hook would hold it until the next batch has run.

@@ -1,22 +1,24 @@
 """The main job: a float model in, a checked low-bit ONNX file out."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
-from halfbyte.errors import CollapseError
-from halfbyte.format.metadata import NOTES_KEY, encode_notes
-from halfbyte.format.writer import write
+from halfbyte.errors import CollapseError, HalfbyteError
+from halfbyte.format.records import Quantization
 from halfbyte.model import QuantizedModel
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
-from halfbyte.workflows.calibration import gather
-from halfbyte.workflows.settings import Settings, check_count
-from halfbyte.workflows.sources import check_data, needs_extra, open_model
+from halfbyte.user_metric import load_metric
+from halfbyte.workflows.calibration import Wanted, gather
+from halfbyte.workflows.settings import Settings, check_amount, check_count
+from halfbyte.workflows.sources import check_data, data_files, needs_extra, open_model
+
+# A drop is measured on up to this many samples, or this share of too few.
+_DROP_SAMPLES = 1024
+_DROP_SHARE = 0.5
 
 
 def quantize(
@@ -28,6 +30,10 @@ def quantize(
     method: str = "auto",
     samples: int = 256,
     keep: Mapping[str, int] | None = None,
+    scales: str = "channel",
+    max_size: float | None = None,
+    max_drop: float | None = None,
+    metric: Any = None,
     eval_data: Any = None,
     mean: Levels | None = None,
     std: Levels | None = None,
@@ -51,59 +57,74 @@ def quantize(
     docs/reference.md describes. Raises `HalfbyteError` on bad input, and `CollapseError` if the
     result no longer resembles the float model.
     """
-    settings = Settings(
-        weights, activations, method, keep or {}, full_range, clipping, allocation, correction, seed
-    )
+    settings = Settings(weights, activations, method, keep or {}, full_range, clipping, allocation,
+                        correction, seed, scales, max_size)  # fmt: skip
     check_count("--samples", samples)
     check_count("--threads", threads)
+    _check_budget(max_drop, max_size, metric, real=data is not None or eval_data is not None)
     check_data(data, eval_data)
+    metric = load_metric(metric)
     source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
     reference = Session(source.proto, threads)
-    calibration = gather(
-        reference, data, eval_data, source.preprocessing, samples, method == "auto", seed, progress
-    )
+    wanted = Wanted(samples, top_up=method == "auto")
+    if max_drop is not None:
+        wanted = replace(wanted, held_out=_DROP_SAMPLES, share=_DROP_SHARE, labelled=True)
+    calibration = gather(reference, data, eval_data, source.preprocessing, wanted, seed, progress)
     reference.run(calibration.samples[0])
+    overlap = bool(set(calibration.held_out) & set(calibration.fitted))
+    if max_drop is not None and overlap:
+        raise HalfbyteError("--max-drop needs samples to measure on; give more, or --eval-data")
 
     with needs_extra():  # Imported last: they take seconds, and bad input should fail at once.
         from halfbyte.graph.network import Network
-        from halfbyte.graph.simulation import Simulation
+        from halfbyte.workflows.budget import within_drop
         from halfbyte.workflows.job import Job, torch_settings
-        from halfbyte.workflows.verification import verify
+        from halfbyte.workflows.verification import write_checked
 
+    findings: dict[str, Any] = {}
     with torch_settings(device, threads) as place:
-        network = Network(source.proto, calibration.samples[0], place)
         recipe = import_module(f"halfbyte.workflows.recipes.{method}")
-        result = recipe.run(Job(network, calibration, settings, progress))
-        written = write(result)
-        held_out = progress(calibration.batches(network.batch, held_out=True), "Checking the file")
-        distance, collapsed = verify(
-            written,
-            reference,
-            Simulation(result, place),
-            held_out,
-            network.fixed_batch,
-            threads,
-            full_range,
-        )
 
-    notes = {
-        "settings": {"method": method, "weights": weights, "activations": activations},
-        "preprocessing": calibration.preprocessing.to_json(),
-        "float_bytes": source.proto.ByteSize(),
-        "real_samples": calibration.real,
-        "checked_on": "fitted samples"
-        if set(calibration.held_out) & set(calibration.fitted)
-        else f"held-out {'synthetic images' if data is None and eval_data is None else 'samples'}",
-        "distance": {k: round(v, 5) for k, v in asdict(distance).items() if v is not None},
-        "collapsed": collapsed,
-    }
-    next(e for e in written.metadata_props if e.key == NOTES_KEY).value = encode_notes(notes)
-    paths = (Path(d).resolve() for d in (data, eval_data) if isinstance(d, str | os.PathLike))
-    quantized = QuantizedModel(written.SerializeToString(), (*source.files, *paths))
-    if collapsed and not allow_collapse:
+        def new_job(settings: Settings) -> Job:  # A recipe changes the graph that it works on.
+            network = Network(source.proto, calibration.samples[0], place)
+            return Job(network, calibration, settings, progress)
+
+        job = new_job(settings)
+        result: Quantization
+        if max_drop is None:
+            result = recipe.run(job)
+        else:
+            result, drop, wide = within_drop(
+                job, lambda tried: recipe.run(new_job(tried)), reference, metric, max_drop
+            )
+            findings = {"drop": asdict(drop), "max_drop": max_drop, "left_wide": wide}
+        result.notes = {
+            "settings": settings.noted(),
+            "float_bytes": source.proto.ByteSize(),
+            "real_samples": calibration.real,
+        }
+        if max_size is not None:
+            result.notes["settings"]["weights"] = round(result.mean_bits, 2)
+        kind = "synthetic images" if data is None and eval_data is None else "samples"
+        checked_on = "fitted samples" if overlap else f"held-out {kind}"
+        content = write_checked(result, job, reference, calibration.held_out, checked_on)
+
+    quantized = QuantizedModel(content, (*source.files, *data_files(data, eval_data)), findings)
+    if quantized.notes["collapsed"] and not allow_collapse:
         raise CollapseError(
-            f"the quantized model has collapsed (signal-to-noise {distance.snr_db:.1f} dB); use "
-            "more bits, --method auto or real --data, or pass --allow-collapse to keep it",
+            f"the quantized model has collapsed (signal-to-noise {quantized.distance.snr_db:.1f} "
+            "dB); use more bits, --method auto or real --data, or pass --allow-collapse to keep it",
             quantized,
         )
     return quantized
+
+
+def _check_budget(max_drop: float | None, max_size: float | None, metric: Any, real: bool) -> None:
+    check_amount("--max-drop", max_drop)
+    if max_drop is None:
+        if metric is not None:
+            raise HalfbyteError("--metric measures --max-drop; add that, or pass it to evaluate")
+    elif max_size is not None:
+        raise HalfbyteError("--max-size and --max-drop are two budgets; give one")
+    elif not real:
+        raise HalfbyteError("--max-drop is measured on real samples; give --data or --eval-data")

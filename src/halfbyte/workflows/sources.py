@@ -15,7 +15,7 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.model import QuantizedModel, notes_of
 from halfbyte.runtime import read_onnx
 
-_EXTRA = {"torch", "timm", "numba", "onnxscript"}
+_EXTRAS = dict.fromkeys(["torch", "timm", "numba", "onnxscript"], "quantize") | {"ray": "ray"}
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,15 @@ class Source:
 
 @contextmanager
 def needs_extra() -> Iterator[None]:
-    """Turn a missing package of the `quantize` extra into the way to install it."""
+    """Turn a missing package of an extra into the way to install it."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRA:
+        if error.name not in _EXTRAS:
             raise
         raise HalfbyteError(
-            f"this needs {error.name}; in the halfbyte folder run: pip install '.[quantize]'"
+            f"this needs {error.name}; in the halfbyte folder run: "
+            f"pip install '.[{_EXTRAS[error.name]}]'"
         ) from error
 
 
@@ -79,6 +80,10 @@ def _files_of(path: Path) -> tuple[Path, ...]:
     tensors = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
     names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
     return tuple(file.resolve() for file in (path, *(path.parent / name for name in names)))
+
+
+def data_files(*sources: Any) -> tuple[Path, ...]:
+    return tuple(Path(data).resolve() for data in sources if isinstance(data, str | os.PathLike))
 
 
 def check_data(*sources: Any) -> None:

@@ -1,27 +1,51 @@
 """Run the written file in ONNX Runtime, and compare it with the simulation and with float."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 
+import numpy as np
 import onnx
 
 from halfbyte.errors import HalfbyteError, brief
+from halfbyte.format.metadata import NOTES_KEY, encode_notes
+from halfbyte.format.records import Quantization
+from halfbyte.format.writer import write
 from halfbyte.graph.simulation import Simulation
 from halfbyte.metrics import Scores, Tally
 from halfbyte.runtime import Feeds, Session, batch_length, fill_batch
+from halfbyte.workflows.job import Job
 
 _SIMULATED_SAMPLES = 8
 # A model has collapsed when its error holds this share of the float outputs' variance.
 _COLLAPSED_SHARE = 0.5
 
 
-def verify(
+def write_checked(
+    result: Quantization, job: Job, reference: Session, indices: Sequence[int], checked_on: str
+) -> bytes:
+    """Return the file, with its distance from float on these samples in its metadata."""
+    written = write(result)
+    batches = job.calibration.batches(indices, job.network.batch)
+    simulation = Simulation(result, job.network.device)
+    distance, collapsed = _verify(
+        written, reference, simulation, job.progress(batches, "Checking the file"), job
+    )
+    notes = result.notes | {
+        "preprocessing": job.calibration.preprocessing.to_json(),
+        "checked_on": checked_on,
+        "distance": {k: round(v, 5) for k, v in asdict(distance).items() if v is not None},
+        "collapsed": collapsed,
+    }
+    next(e for e in written.metadata_props if e.key == NOTES_KEY).value = encode_notes(notes)
+    return written.SerializeToString()
+
+
+def _verify(
     written: onnx.ModelProto,
     reference: Session,
     simulation: Simulation,
     held_out: Iterable[Feeds],
-    fixed_batch: int | None,
-    threads: int | None,
-    saturates: bool,
+    job: Job,
 ) -> tuple[Scores, bool]:
     """Return the file's distance from float, and whether it has collapsed."""
     try:
@@ -31,14 +55,14 @@ def verify(
             f"the quantized model fails ONNX's checker: {brief(error)}; if the float model passes "
             "it, please report this"
         ) from error
-    session = Session(written, threads)
+    session = Session(written, job.threads)
     distance, expected, mismatch, simulated_count = Tally(), Tally(), Tally(), 0
     for feeds in held_out:
         count = batch_length(feeds)
         distance.add(count, session.run(feeds), reference.run(feeds))
         if simulated_count < _SIMULATED_SAMPLES:
-            feeds = fill_batch(feeds, fixed_batch or min(count, _SIMULATED_SAMPLES))
-            simulated = simulation.run(feeds)
+            feeds = fill_batch(feeds, job.network.fixed_batch or min(count, _SIMULATED_SAMPLES))
+            simulated = list(map(np.atleast_1d, simulation.run(feeds)))
             expected.add(count, simulated, reference.run(feeds))
             mismatch.add(count, session.run(feeds), simulated)
             simulated_count += count
@@ -47,6 +71,7 @@ def verify(
     # two independent draws of the rounding noise. Beyond that, the file is wrong.
     pairs = zip(mismatch.noise_shares(), expected.noise_shares(), strict=False)
     if not collapsed and any(gap > 4 * noise + 1e-4 for gap, noise in pairs):
+        saturates = any(x.codes.max() > 64 for x in simulation.quantization.layers.values())
         remedy = "drop --full-range, which needs VNNI" if saturates else "please report this"
         raise HalfbyteError(
             "ONNX Runtime's result for the quantized model differs from the simulated one "

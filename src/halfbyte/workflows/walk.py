@@ -1,19 +1,22 @@
 """Fit one layer on the inputs that the quantized layers before it really give."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from halfbyte.format.nodes import name_of
 from halfbyte.format.records import ActivationGrid, QuantizedLayer
 from halfbyte.graph.layers import Layer
 from halfbyte.grid import Grid
-from halfbyte.methods.fitting import fit_layer, fit_wide_layer
-from halfbyte.methods.moments import MomentSums
+from halfbyte.methods.fitting import Fit, LayerFitness, fit_wide_layer
+from halfbyte.methods.moments import Moments, MomentSums, window_moments
 from halfbyte.methods.rounding import tap_emphasis
+from halfbyte.methods.scales import ScaleRule
 from halfbyte.workflows.job import Job, layer_record, least_scale
 from halfbyte.workflows.observation import Targets
-from halfbyte.workflows.widths import limits_for
 
 WIDEST = 6144  # Beyond this many inputs, H is not formed whole.
 _ROWS = 16384
@@ -29,59 +32,102 @@ def rows_wanted(layer: Layer) -> int:
     return max(min(_ROWS, 512 * layer.fan_in), _ROWS_PER_INPUT * layer.fan_in)
 
 
-def fit(
-    job: Job,
-    layer: Layer,
-    bits: Tensor,
-    inputs: Iterable[Tensor],
-    targets: Targets,
-    input_grid: ActivationGrid | None,
-    output_factors: Tensor | None,
-    coherence: float,
-) -> QuantizedLayer:
-    """`inputs` yields each batch of the layer's input, as codes if there is an `input_grid`."""
-    weight = layer.to_matrix(job.tensor(layer.weight))
-    by_row = (*weight.shape[:2], 1)
-    blocks = _blocks(job, layer, inputs, targets, input_grid, output_factors)
-    floor = least_scale(job.tensor(layer.bias), input_grid).view(by_row)
-    finest = Grid(floor, *limits_for(job, layer, bits.view(by_row)))
-    if layer.fan_in > WIDEST:
-        x, y = (torch.cat(side, 1) for side in zip(*blocks, strict=True))
-        result = fit_wide_layer(weight, x, y, finest)
-    else:
+@dataclass(frozen=True)
+class LayerTask:
+    """One layer to fit. `weight` and `bias` are the float ones, with channel factors folded in.
+
+    Its methods take `inputs`, which yields each batch of the layer's input: as codes if there is an
+    `input_grid`. An `offset` by channel is added to every weight, and stays as it is.
+    """
+
+    job: Job
+    layer: Layer
+    weight: np.ndarray
+    bias: np.ndarray
+    bits: Tensor
+    limits: tuple[Tensor, Tensor]
+    scales: str
+    input_grid: ActivationGrid | None
+    targets: Targets
+    output_factors: Tensor | None
+    coherence: float
+    sensitivity: Tensor | None
+    offset: Tensor | None = None
+
+    def fit(self, inputs: Iterable[Tensor]) -> QuantizedLayer:
+        if fitness := self.fitness(inputs):
+            return self.record(fitness.fit(self.job.settings.seed))
+        x, y = (torch.cat(side, 1) for side in zip(*self._blocks(inputs), strict=True))
+        return self.record(fit_wide_layer(self._matrix(), x, y, self._rule()))
+
+    def fitness(self, inputs: Iterable[Tensor]) -> LayerFitness | None:
+        """Return the layer's fitness. A layer too wide for one leaves `inputs` unread."""
+        if self.layer.fan_in > WIDEST:
+            return None
+        emphasis = tap_emphasis(self.layer.kernel, self.coherence)
+        return LayerFitness(self._matrix(), self._moments(inputs), self._rule(), emphasis)
+
+    def unpack(self, record: QuantizedLayer) -> tuple[Tensor, Tensor]:
+        """Return a record's codes and scales in the shapes of a `Fit`."""
+        scale = self.job.tensor(record.scale).expand(self.layer.channels)
+        return self.layer.to_matrix(self.job.tensor(record.codes)).float(), self._by_row(scale)
+
+    def record(self, fit: Fit) -> QuantizedLayer:
+        scale = fit.scale if self.scales == "channel" else fit.scale.max()
+        codes = self.layer.from_matrix(fit.codes)
+        return layer_record(codes, self.bits, scale, fit.bias, self.input_grid, self.offset)
+
+    def _by_row(self, values: Tensor) -> Tensor:
+        return values.reshape(self.layer.groups, -1, 1)
+
+    def _matrix(self) -> Tensor:
+        matrix = self.layer.to_matrix(self.job.tensor(self.weight))
+        return matrix if self.offset is None else matrix - self._by_row(self.offset)
+
+    def _rule(self) -> ScaleRule:
+        floor = least_scale(self.job.tensor(self.bias), self.input_grid)
+        finest = Grid(*map(self._by_row, (floor, *self.limits)))
+        return ScaleRule(finest, self.scales, self.sensitivity)
+
+    def _moments(self, inputs: Iterable[Tensor]) -> Moments:
+        shape = self.job.network.shapes[name_of(self.layer.input)]
+        whole = self.targets.whole == {shape[2:]} and self.layer.keeps_size(shape)
+        if whole and min(shape[2:]) >= 3 and self.offset is None:
+            maps = self._values(torch.cat([x.permute(2, 3, 0, 1) for x in inputs], 2))
+            y = self._scaled(torch.cat([self.job.tensor(rows) for rows in self.targets.rows]))
+            return window_moments(maps, y.view(-1, *shape[2:], y.shape[1]).movedim(0, 2))
         sums = MomentSums()
-        for x, y in blocks:
+        for x, y in self._blocks(inputs):
             sums.add(x, y)
-        result = fit_layer(
-            weight, sums.moments(), finest, job.settings.seed, tap_emphasis(layer.kernel, coherence)
-        )
-    return layer_record(
-        layer.from_matrix(result.codes), bits, result.scale, result.bias, input_grid
-    )
+        return sums.moments()
 
+    def _values(self, codes: Tensor) -> Tensor:
+        if (grid := self.input_grid) is None:
+            return codes
+        return codes.float().sub_(int(grid.zero_point)).mul_(float(grid.scale))
 
-def _blocks(
-    job: Job,
-    layer: Layer,
-    inputs: Iterable[Tensor],
-    targets: Targets,
-    grid: ActivationGrid | None,
-    factors: Tensor | None,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield patches and their targets by group, in blocks long enough to multiply at full speed."""
-    zero, scale = (0, 1.0) if grid is None else (int(grid.zero_point), float(grid.scale))
-    held: list[tuple[Tensor, Tensor]] = []
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return rows if self.output_factors is None else rows / self.output_factors
 
-    def joined() -> tuple[Tensor, Tensor]:
-        x, y = torch.cat([x for x, _ in held], 1), torch.cat([y for _, y in held])
-        held.clear()
-        y = y if factors is None else y / factors
-        return x.float().sub_(zero).mul_(scale), y.view(len(y), layer.groups, -1).transpose(0, 1)
+    def _blocks(self, inputs: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield patches and targets by group, in blocks long enough to multiply at full speed."""
+        job, layer, targets = self.job, self.layer, self.targets
+        zero = 0 if self.input_grid is None else int(self.input_grid.zero_point)
+        held: list[tuple[Tensor, Tensor]] = []
 
-    for batch, positions, rows in zip(inputs, targets.positions, targets.rows, strict=True):
-        if len(positions):
-            held.append((layer.patches(batch, job.tensor(positions), zero), job.tensor(rows)))
-        if sum(x.numel() for x, _ in held) >= _BLOCK_ELEMENTS:
+        def joined() -> tuple[Tensor, Tensor]:
+            x = self._values(torch.cat([x for x, _ in held], 1))
+            y = self._scaled(torch.cat([y for _, y in held]))
+            held.clear()
+            y = y.view(len(y), layer.groups, -1).transpose(0, 1)
+            if self.offset is not None:
+                y = y - x.sum(2, True) * self._by_row(self.offset).mT
+            return x, y
+
+        for batch, positions, rows in zip(inputs, targets.positions, targets.rows, strict=True):
+            if len(positions):
+                held.append((layer.patches(batch, job.tensor(positions), zero), job.tensor(rows)))
+            if sum(x.numel() for x, _ in held) >= _BLOCK_ELEMENTS:
+                yield joined()
+        if held:
             yield joined()
-    if held:
-        yield joined()

@@ -1,28 +1,29 @@
 """Move bits to where the output gains most, while the totals do not grow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from halfbyte.errors import HalfbyteError
 from halfbyte.format import packing
 from halfbyte.format.nodes import name_of
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Point
-from halfbyte.grid import code_limits
+from halfbyte.grid import MIN_SCALE, Grid, code_limits
 from halfbyte.methods.allocation import cheapest_steps
 from halfbyte.methods.ranges import lifted, search_range
-from halfbyte.methods.rounding import search_scales
+from halfbyte.methods.scales import ScaleRule
 from halfbyte.methods.sensitivity import innovation
 from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Observations
 
 # Winograd F(2×2, 3×3) is exact in bytes for activations of up to 6 bits and weights within ±14,
 # since a transformed weight is a signed sum of at most nine.
-_WINOGRAD_ACTIVATION_BITS = 6
+WINOGRAD_ACTIVATION_BITS = 6
 _WINOGRAD_WEIGHT_BITS = 5
-_WINOGRAD_CODE = 14
+WINOGRAD_CODE = 14
 # Costs are estimates, so nothing falls far below what was asked for.
 _DEEPEST_CUT = 2
 # In smaller layers, ordering the channels by width takes more bytes than it gains.
@@ -38,7 +39,7 @@ Widths = dict[Layer, Tensor]
 
 
 def _keeps_winograd(job: Job, layer: Layer) -> bool:
-    narrow = job.widths[layer.name].activations <= _WINOGRAD_ACTIVATION_BITS
+    narrow = job.widths[layer.name].activations <= WINOGRAD_ACTIVATION_BITS
     return narrow and layer.suits_winograd
 
 
@@ -50,7 +51,7 @@ def limits_for(job: Job, layer: Layer, bits: Tensor) -> tuple[Tensor, Tensor]:
     """Return the least and greatest code of the layer's channels at these widths."""
     low, high = code_limits(bits, job.settings.full_range)
     if _is_winograd_weight(job, layer):
-        return low.clamp(min=-_WINOGRAD_CODE), high.clamp(max=_WINOGRAD_CODE)
+        return low.clamp(min=-WINOGRAD_CODE), high.clamp(max=WINOGRAD_CODE)
     return low, high
 
 
@@ -68,7 +69,7 @@ def activation_widths(job: Job, points: Sequence[Point], seen: Observations) -> 
         for row, point in zip(costs, movable, strict=True):
             narrow = any(_keeps_winograd(job, layer) for layer in point.readers)
             summary = seen.summaries[name_of(point.measured)]
-            for bits in range(least, (_WINOGRAD_ACTIVATION_BITS if narrow else 8) + 1):
+            for bits in range(least, (WINOGRAD_ACTIVATION_BITS if narrow else 8) + 1):
                 row[bits - least] = search_range(summary, bits)[1]
         shapes = job.network.shapes
         sizes = torch.tensor(
@@ -95,15 +96,39 @@ def weight_widths(job: Job, seen: Observations, spent_bytes: int) -> dict[str, T
     if movable and job.settings.allocation and nominal < 7:
         least = max(2, nominal - _DEEPEST_CUT)
         tables = {layer: _weight_costs(job, layer, seen, least).cpu() for layer in movable}
-        moved = _moved(
-            tables, least, _with_packed_ends(job, uniform), _bytes(uniform) - spent_bytes
-        )
+        packed = _with_packed_ends(job, uniform)
+        moved = _moved(job, tables, least, packed, _bytes(uniform) - spent_bytes, _bytes)
 
         def cost(widths: Widths) -> float:
             picks = (table.gather(1, widths[x][:, None] - least) for x, table in tables.items())
             return sum(float(pick.sum()) for pick in picks)
 
         chosen = moved if moved and cost(moved) < cost(uniform) else uniform
+    return {layer.name: bits.to(job.network.device) for layer, bits in chosen.items()}
+
+
+def widths_within_size(
+    job: Job, seen: Observations, file_bytes: Callable[[Widths], int]
+) -> dict[str, Tensor]:
+    """Return the best bits by channel for a file of at most `--max-size`. End layers move too."""
+    assert job.settings.max_size is not None
+    allowed = int(job.settings.max_size * 1e6)
+    movable = [
+        x for x in job.layers if x.name in seen.sensitivities and not job.widths[x.name].kept
+    ]
+    narrowest = {
+        x: torch.full((x.channels,), 2 if x in movable else job.widths[x.name].weights)
+        for x in job.layers
+    }
+    if (least := file_bytes(narrowest)) > allowed:
+        digits = 2 - math.floor(math.log10(least / 1e6))
+        nearest = math.ceil((least + 1) / 1e6 * 10**digits) / 10**digits
+        raise HalfbyteError(
+            f"--max-size {job.settings.max_size:g} cannot be met even at 2 bits; the nearest that "
+            f"can is {nearest:g}"
+        )
+    tables = {layer: _weight_costs(job, layer, seen, 2).cpu() for layer in movable}
+    chosen = (tables and _moved(job, tables, 2, narrowest, allowed, file_bytes)) or narrowest
     return {layer.name: bits.to(job.network.device) for layer, bits in chosen.items()}
 
 
@@ -121,27 +146,33 @@ def _with_packed_ends(job: Job, widths: Widths) -> Widths:
 
 
 def _moved(
-    tables: dict[Layer, Tensor], least: int, widths: Widths, allowed_bytes: int
+    job: Job,
+    tables: dict[Layer, Tensor],
+    least: int,
+    widths: Widths,
+    allowed_bytes: int,
+    measure: Callable[[Widths], int],
 ) -> Widths | None:
     """Return the widths of least cost within `allowed_bytes`. Only layers in `tables` change."""
-    costs = [t if _mixes_widths(x) else t.sum(0, keepdim=True) for x, t in tables.items()]
+    costs = [t if _mixes_widths(job, x) else t.sum(0, keepdim=True) for x, t in tables.items()]
     sizes = torch.cat(
         [torch.full((len(c),), x.weight.size // len(c)) for x, c in zip(tables, costs, strict=True)]
     )
     budget = sum(int((widths[x] - least).sum()) * x.fan_in for x in tables)
-    budget += 8 * (allowed_bytes - _bytes(widths))
+    budget += 8 * (allowed_bytes - measure(widths))
     while budget >= 0:  # The overhead depends on the result, so the budget shrinks until it fits.
         steps = cheapest_steps(torch.cat(costs), sizes, budget)
         parts = zip(tables, steps.split(list(map(len, costs))), strict=True)
         widths = widths | {x: (least + own).expand(x.channels).contiguous() for x, own in parts}
-        if (excess := _bytes(widths) - allowed_bytes) <= 0:
+        if (excess := measure(widths) - allowed_bytes) <= 0:
             return widths
         budget = int(steps @ sizes) - 8 * excess
     return None
 
 
-def _mixes_widths(layer: Layer) -> bool:
-    return layer.fan_in >= _LEAST_MIXED_FAN_IN and layer.weight.size >= _LEAST_MIXED_WEIGHTS
+def _mixes_widths(job: Job, layer: Layer) -> bool:
+    large = layer.fan_in >= _LEAST_MIXED_FAN_IN and layer.weight.size >= _LEAST_MIXED_WEIGHTS
+    return large and job.settings.scales == "channel"
 
 
 def _weight_costs(job: Job, layer: Layer, seen: Observations, least: int) -> Tensor:
@@ -157,7 +188,9 @@ def _weight_costs(job: Job, layer: Layer, seen: Observations, least: int) -> Ten
     costs = torch.full((layer.channels, 8 - least), math.inf, device=rows.device)
     for bits in range(least, (_WINOGRAD_WEIGHT_BITS if _is_winograd_weight(job, layer) else 7) + 1):
         limits = limits_for(job, layer, torch.full_like(rows[:, :1], bits))
-        errors = search_scales(rows, *limits, candidates=6)[1][:, 0]
+        finest = Grid(torch.full_like(limits[0], MIN_SCALE), *limits)
+        rule = ScaleRule(finest, job.settings.scales, seen.sensitivities[layer.name])
+        errors = rule.search(rows, candidates=6)[1][:, 0]
         costs[:, bits - least] = (
             seen.sensitivities[layer.name] * exposure * errors * _SATURATION.get(bits, 1)
         )

@@ -1,26 +1,35 @@
 """`--method auto`: observe once, decide factors, widths and ranges, then fit layer by layer."""
 
 from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 import torch
 
 from halfbyte.format.nodes import clamp_bounds, name_of
 from halfbyte.format.records import ActivationGrid, Quantization
+from halfbyte.format.writer import write
 from halfbyte.graph.channels import channel_groups, useful_range
 from halfbyte.graph.placement import Point
 from halfbyte.graph.simulation import Frontier, Simulation, grid_record
 from halfbyte.grid import Grid
 from halfbyte.methods.ranges import Summary, search_range
 from halfbyte.workflows import walk
-from halfbyte.workflows.factors import fold_factors
-from halfbyte.workflows.job import Job
+from halfbyte.workflows.factors import Factors, fold_factors
+from halfbyte.workflows.job import Job, layer_record
 from halfbyte.workflows.observation import Watch, observe
-from halfbyte.workflows.widths import activation_widths, weight_widths
+from halfbyte.workflows.widths import (
+    Widths,
+    activation_widths,
+    limits_for,
+    weight_widths,
+    widths_within_size,
+)
 
 # Room above the largest value seen, where what will really come may be larger.
 _HEADROOM = 1.25
 _ENOUGH_SAMPLES = 32
+_NOTES_BYTES = 700  # The most that the metadata takes.
 
 
 def run(job: Job) -> Quantization:
@@ -37,25 +46,33 @@ def run(job: Job) -> Quantization:
 
     result = Quantization(job.network.model)
     factors = fold_factors(job, groups, points, seen, result)
-    for point, bits in zip(points, activation_widths(job, points, seen), strict=True):
-        record = _grid(job, point, seen.summaries[name_of(point.measured)], bits)
+    for point, width in zip(points, activation_widths(job, points, seen), strict=True):
+        record = _grid(job, point, seen.summaries[name_of(point.measured)], width)
         result.activations |= dict.fromkeys(map(name_of, point.members), record)
-    widths = weight_widths(job, seen, factors.stored_bytes)
+    if job.settings.max_size is None:
+        widths = weight_widths(job, seen, factors.stored_bytes)
+    else:
+        widths = widths_within_size(job, seen, partial(_file_bytes, job, result, factors))
 
     simulation = Simulation(result, job.network.device)
     frontier = Frontier(simulation, job.batches(), job.calibration.budget)
     for layer in job.progress(job.layers, "Fitting layers"):
-        fitted = walk.fit(
+        name, bits = layer.name, widths[layer.name]
+        task = walk.LayerTask(
             job,
             layer,
-            widths[layer.name],
-            frontier.advance(layer.input),
-            seen.targets.pop(layer.name),
+            layer.weight,
+            layer.bias,
+            bits,
+            limits_for(job, layer, bits),
+            job.settings.scales,
             result.activations.get(name_of(layer.input)),
-            factors.outputs.get(layer.name),
-            seen.coherence.get(layer.name, 1.0),
+            seen.targets.pop(name),
+            factors.outputs.get(name),
+            seen.coherence.get(name, 1.0),
+            seen.sensitivities.get(name),
         )
-        result.layers[layer.name] = factors.noted(layer.name, fitted)
+        result.layers[name] = factors.noted(name, task.fit(frontier.advance(layer.input)))
     return result
 
 
@@ -63,8 +80,25 @@ def _grid(job: Job, point: Point, summary: Summary, bits: int) -> ActivationGrid
     # What leads only to the outputs is not clipped: the extremes there are often the answer.
     grid = search_range(summary, bits)[0] if point.feeds_layers else summary.full_grid(bits)
     if point.feeds_layers and (bits < 8 or job.calibration.real >= _ENOUGH_SAMPLES):
+        if job.settings.scales == "fixed-point":
+            options = grid.in_fixed_point(), grid.in_fixed_point(finer=True)
+            grid = min(options, key=lambda option: float(summary.costs(option)))
         return grid_record(grid)
     ends = torch.stack([grid.low, grid.high]) * grid.scale * _HEADROOM
     for bounds in (clamp_bounds(point.members[0].producer()), useful_range(point.measured)):
         ends = ends.clamp(*bounds) if bounds else ends
-    return grid_record(Grid.spanning(ends[0], ends[1], bits))
+    return job.activation_record(Grid.spanning(ends[0], ends[1], bits))
+
+
+def _file_bytes(job: Job, result: Quantization, factors: Factors, widths: Widths) -> int:
+    """Return the size of the file with these widths, from a draft whose codes are zero."""
+    layers = {}
+    for layer, bits in widths.items():
+        ones = torch.ones(layer.channels)
+        scale = ones if job.settings.scales == "channel" else ones[0]
+        codes = torch.zeros(layer.weight.shape, dtype=torch.int8)
+        record = layer_record(
+            codes, bits, scale, ones, result.activations.get(name_of(layer.input))
+        )
+        layers[layer.name] = factors.noted(layer.name, record)
+    return write(replace(result, layers=layers)).ByteSize() + _NOTES_BYTES

@@ -1,0 +1,117 @@
+"""Try changes to one layer over many batches, running only what comes after it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from halfbyte.format.nodes import name_of, reads
+from halfbyte.format.pieces import Layout, cut
+from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.format.writer import write
+from halfbyte.runtime import Feeds, open_session
+from halfbyte.storage import Budget, FeedShelf
+
+Result = TypeVar("Result")
+Piece = Callable[[Feeds], Feeds]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A record to try in a layer, and a grid for its input if it is to get a new one."""
+
+    record: QuantizedLayer
+    input_grid: ActivationGrid | None = None
+
+
+class Rerunner:
+    """Keeps, for every batch, the values that cross one cut through the graph.
+
+    Pieces run in ONNX Runtime, or are simulated on a torch `device`. Each batch runs on one thread,
+    so results do not depend on `threads`.
+    """
+
+    def __init__(
+        self, network: Quantization, batches: FeedShelf, budget: Budget, threads: int, device: Any
+    ) -> None:
+        self.network = replace(network, layers=dict(network.layers))
+        self._batches, self._budget, self._threads, self._device = batches, budget, threads, device
+        self._nodes = list(network.model.graph)
+        self._places = {name_of(node): place for place, node in enumerate(self._nodes)}
+        self._outputs = [name_of(value) for value in network.model.graph.outputs]
+        scalar = (name for name, grid in network.activations.items() if grid.per_tensor)
+        self._coded = set(scalar) - set(self._outputs)
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._place, self._live = 0, self._batches
+
+    def run(
+        self, layer: str, trials: Iterable[Trial], finish: Callable[[int, list[np.ndarray]], Result]
+    ) -> list[list[Result]]:
+        """Return `finish(batch number, outputs)` for each trial and batch."""
+        self._advance(self._places[layer])
+        late = [name for name in self._outputs if name not in self._live.names]
+        tail = self._cut(late)
+        source = name_of(next(n for n in tail.model.graph if n.name == layer).inputs[0])
+
+        def attempt(piece: Piece, index: int) -> Result:
+            values = self._live[index]
+            values |= piece(values)
+            return finish(index, [np.atleast_1d(values[name]) for name in self._outputs])
+
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            done: list[list[Result]] = []
+            running: list[Iterator[Result]] = []
+            for trial in trials:  # One trial loads while the one before it runs.
+                grids = {source: trial.input_grid} if trial.input_grid else {}
+                layers = tail.layers | {layer: trial.record}
+                piece = self._open(Quantization(tail.model, layers, tail.activations | grids))
+                count = len(self._live)
+                started = pool.map(attempt, [piece] * count, range(count))
+                done, running = done + [list(results) for results in running], [started]
+            return done + [list(results) for results in running]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _advance(self, place: int) -> None:
+        if place < self._place:
+            self.rewind()
+        later = {name_of(value) for node in self._nodes[place:] for value in reads(node)}
+        later.update(self._outputs)
+        passed = (value for node in self._nodes[self._place : place] for value in node.outputs)
+        if made := [name_of(value) for value in passed if value.name in later]:
+            piece, old, new = self._open(self._cut(made)), self._live, FeedShelf(self._budget)
+
+            def step(index: int) -> Feeds:
+                values = old[index]
+                return {name: x for name, x in (values | piece(values)).items() if name in later}
+
+            with ThreadPoolExecutor(self._threads) as pool:
+                for start in range(0, len(old), self._threads):  # Results never pile up.
+                    new.extend(pool.map(step, range(len(old))[start : start + self._threads]))
+            self._live = new
+        self._place = place
+
+    def _cut(self, outputs: Sequence[str]) -> Quantization:
+        inputs: dict[str, Layout] = {name: self._live.layout(name) for name in self._live.names}
+        return cut(self.network, inputs, outputs, self._coded)
+
+    def _open(self, piece: Quantization) -> Piece:
+        graph = piece.model.graph
+        inputs, outputs = ([name_of(v) for v in side] for side in (graph.inputs, graph.outputs))
+        if self._device is None:
+            session = open_session(write(piece, packed=False).SerializeToString(), 1)
+
+            def run(feeds: Feeds) -> list[np.ndarray]:
+                return session.run(None, feeds)
+        else:
+            from halfbyte.graph.simulation import Simulation
+
+            run = Simulation(piece, self._device).run
+        return lambda values: dict(
+            zip(outputs, run({name: values[name] for name in inputs}), strict=True)
+        )

@@ -1,0 +1,201 @@
+"""Improve a model that is already quantized, keeping its size, widths and kind of scales."""
+
+import inspect
+import math
+import time as clock
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from halfbyte.data.preprocessing import Levels, Preprocessing, Size
+from halfbyte.errors import HalfbyteError
+from halfbyte.files import PathLike, check_output
+from halfbyte.format.foreign import read_foreign
+from halfbyte.format.reader import is_unpacked, read
+from halfbyte.format.writer import write
+from halfbyte.model import QuantizedModel, notes_of
+from halfbyte.progress import Tracker, untracked
+from halfbyte.runtime import Session
+from halfbyte.user_metric import Metric, load_metric
+from halfbyte.workflows.calibration import Calibration, Wanted, gather
+from halfbyte.workflows.evolving.cluster import connected
+from halfbyte.workflows.evolving.plan import Plan
+from halfbyte.workflows.evolving.state import Checkpoint, fingerprint
+from halfbyte.workflows.exam import Exam, Grade
+from halfbyte.workflows.settings import Settings, check_amount, check_count
+from halfbyte.workflows.sources import check_data, data_files, needs_extra, open_model
+
+_LEAST_HELD_BACK = 4
+
+
+def evolve(
+    model: Any,
+    reference: Any,
+    data: Any,
+    *,
+    fitness: str = "layer",
+    samples: int = 256,
+    held_back: float = 0.2,
+    generations: int | None = None,
+    population: int = 4,
+    mutation_rate: float = 0.02,
+    steps: Sequence[int] = (1, 2),
+    seeding: bool = True,
+    metric: Any = None,
+    max_drop: float | None = None,
+    time: float | None = None,
+    checkpoint: PathLike | None = None,
+    ray: str | None = None,
+    mean: Levels | None = None,
+    std: Levels | None = None,
+    resize: Size | None = None,
+    crop: Size | None = None,
+    bgr: bool | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    threads: int | None = None,
+    progress: Tracker = untracked,
+) -> QuantizedModel:
+    """Evolve the codes of a halfbyte file, or of another tool's QDQ file, towards `reference`.
+
+    Returns the start unchanged unless held-back samples show a gain; `findings` tells which.
+    KeyboardInterrupt ends the run with the best so far. The arguments are the command's options,
+    which docs/reference.md describes. The caller removes the `checkpoint` once the result is saved.
+    """
+    started = clock.monotonic()
+    repeats = fitness == "model" and time is not None and generations is None
+    plan = Plan(fitness, generations, population, mutation_rate, tuple(steps), seeding, held_back,
+                max_drop, repeats, seed)  # fmt: skip
+    check_count("--samples", samples)
+    check_count("--threads", threads)
+    check_amount("--time", time, above_zero=True)
+    if ray and fitness != "model":
+        raise HalfbyteError("--ray scores whole models; add --fitness model")
+    if data is None:
+        raise HalfbyteError("evolution needs real samples; give --data")
+    check_data(data)
+    metric = load_metric(metric)
+    source = open_model(model, Preprocessing(mean, std, resize, crop, bgr))[0]
+    _check_start(source.proto)
+    original, data = open_model(reference, source.preprocessing, data)
+    sources = (*source.files, *original.files, *data_files(data))
+    if checkpoint is not None:
+        check_output(checkpoint, sources)
+    start, judge = Session(source.proto, threads), Session(original.proto, threads)
+    if [(x.name, x.shape[1:]) for x in start.inputs] != [
+        (x.name, x.shape[1:]) for x in judge.inputs
+    ]:
+        raise HalfbyteError(
+            f"the file takes {start.inputs[0]} and the reference {judge.inputs[0]}; give the float "
+            "model that the file was quantized from"
+        )
+    spare = math.ceil(samples * held_back / (1 - held_back))
+    wanted = Wanted(samples, spare, held_back, top_up=seeding, labelled=True)
+    calibration = gather(judge, data, None, original.preprocessing, wanted, seed, progress)
+    if held_back and len(calibration.held_out) < _LEAST_HELD_BACK:
+        raise HalfbyteError(
+            f"fewer than {_LEAST_HELD_BACK} held-back samples cannot show a gain; give at least "
+            f"{math.ceil(_LEAST_HELD_BACK / held_back)} samples, or raise --held-back"
+        )
+
+    with needs_extra():
+        from halfbyte.graph.network import Network
+        from halfbyte.workflows.evolving.coach import Coach
+        from halfbyte.workflows.evolving.pairing import adopt
+        from halfbyte.workflows.evolving.run import Run
+        from halfbyte.workflows.job import Job, torch_settings
+        from halfbyte.workflows.verification import write_checked
+
+    content = source.proto.SerializeToString()
+    cluster = connected(ray, threads) if ray else nullcontext()
+    with torch_settings(device, threads) as place, cluster as connection:
+        network = Network(original.proto, calibration.samples[0], place)
+        job = Job(network, calibration, Settings(seed=seed), progress)
+        if not notes_of(source.proto):
+            records = read(write(adopt(source.proto, job)))
+            records.notes |= {
+                "float_bytes": original.proto.ByteSize(),
+                "real_samples": calibration.real,
+            }
+            job = replace(job, network=Network(original.proto, calibration.samples[0], place))
+        else:
+            records = read(source.proto)
+        job = replace(
+            job,
+            settings=Settings(seed=seed, scales=records.notes["settings"].get("scales", "channel")),
+        )
+        coach = Coach(job, records)
+        run, saved = Run(coach, plan, judge, metric, connection), None
+        before = run.judge.sit(start)
+        if checkpoint is not None:
+            settings = repr((plan, version("halfbyte"), str(place), job.threads))
+            parts: list[bytes | str] = [
+                content,
+                original.proto.SerializeToString(),
+                settings,
+                _identity(metric),
+            ]
+            # A metric may close over values that its text does not show, but its result does.
+            parts += [
+                fingerprint(_contents(calibration)),
+                repr(run.judge.reference.score),
+                repr(before.score),
+            ]
+            key = fingerprint(parts)
+            saved = Checkpoint(Path(checkpoint), key, records.layers)
+        state, stopped = run.until(started + (time or math.inf), saved)
+        after = run.grade(state) if state.layers else before
+        gained = bool(state.layers) and (not run.guarded or run.judge.improves(after, before))
+        if max_drop is not None:
+            gained |= state.met and run.judge.drop(before).points > max_drop
+            if (drop := run.judge.drop(after if gained else before)).points > max_drop:
+                raise drop.refusal(max_drop, "at these widths")
+        if gained:
+            indices = calibration.held_out or calibration.fitted_originals
+            kind = "held-back samples" if run.guarded else "fitted samples"
+            content = write_checked(coach.network(state.layers), job, judge, indices, kind)
+    findings = {
+        "gained": gained,
+        "stopped": stopped,
+        "steps": state.step,
+        "held_back": len(calibration.held_out),
+        "before": _figures(run.judge, before),
+        "after": _figures(run.judge, after if gained else before),
+        "history": state.history,
+    }
+    return QuantizedModel(content, sources, findings)
+
+
+def _check_start(proto: onnx.ModelProto) -> None:
+    if not notes_of(proto):
+        read_foreign(proto)
+    elif is_unpacked(proto):
+        raise HalfbyteError("the file is an int8 export; evolve the file it came from, then export")
+
+
+def _figures(exam: Exam, grade: Grade) -> dict[str, Any]:
+    kl, snr_db = exam.closeness(grade)
+    return {"score": grade.score, "kl": kl, "snr_db": snr_db, "drop": asdict(exam.drop(grade))}
+
+
+def _contents(calibration: Calibration) -> Iterator[np.ndarray | str]:
+    yield repr((calibration.origins, calibration.fitted, calibration.held_out))
+    for index in range(len(calibration.samples)):
+        for array in calibration.samples[index].values():
+            yield from (repr(array.shape), array)
+
+
+def _identity(metric: Metric | None) -> str:
+    """Return the metric's name, and the text of its file if it has one."""
+    if metric is None:
+        return ""
+    code = metric if inspect.isroutine(metric) else type(metric)
+    with suppress(OSError, TypeError):
+        return code.__qualname__ + Path(inspect.getfile(code)).read_text(errors="replace")
+    return code.__qualname__

@@ -1,0 +1,101 @@
+"""One run of `evolve`: take steps until they end, time is up, or the user stops them."""
+
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from halfbyte.format.writer import write
+from halfbyte.runtime import Session
+from halfbyte.user_metric import Metric
+from halfbyte.workflows.evolving.coach import Coach
+from halfbyte.workflows.evolving.plan import Plan
+from halfbyte.workflows.evolving.population import GENERATIONS, Population
+from halfbyte.workflows.evolving.state import Checkpoint, State
+from halfbyte.workflows.exam import Exam, Grade
+from halfbyte.workflows.ranking import RANKING_SAMPLES, least_sensitive_first
+
+log = logging.getLogger("halfbyte")
+
+
+class Run:
+    def __init__(
+        self, coach: Coach, plan: Plan, reference: Session, metric: Metric | None, ray: Any
+    ) -> None:
+        self._coach, self._plan, self._ray = coach, plan, ray
+        self._reference, self._metric = reference, metric
+        job = coach.job
+        self.guarded = bool(job.calibration.held_out)
+        # With nothing held back, the samples that were selected on have to do.
+        indices = job.calibration.held_out or job.calibration.fitted_originals
+        self.judge = job.exam(indices, reference, metric)
+        self._sweep_steps = len(coach.pairs) * plan.seeding
+
+    def grade(self, state: State) -> Grade:
+        written = write(self._coach.network(state.layers), packed=False)
+        return self.judge.sit(Session(written, self._coach.job.threads))
+
+    @cached_property
+    def _first_grade(self) -> Grade:
+        return self.grade(State())
+
+    def until(self, deadline: float, checkpoint: Checkpoint | None) -> tuple[State, str]:
+        """Return the last state, and why the run ended there."""
+        plan, state = self._plan, checkpoint.load() if checkpoint else State()
+        if plan.max_drop is not None and not state.step:
+            state = replace(state, met=self.judge.drop(self._first_grade).points <= plan.max_drop)
+        total = self._sweep_steps
+        if plan.fitness == "model":
+            total += 1 + len(self._coach.pairs) * (plan.generations or GENERATIONS)
+        steps = self._coach.job.progress(
+            self._steps(state), "Evolving", None if plan.repeats else total - state.step
+        )
+        judged = state.layers
+        try:
+            for reached in steps:
+                met = state.met
+                if plan.max_drop is not None and reached.layers is not judged:
+                    judged = reached.layers
+                    met = self.judge.drop(self.grade(reached)).points <= plan.max_drop
+                if state.met and not met:
+                    return state, "max-drop"
+                state = replace(reached, met=met)
+                if checkpoint:
+                    checkpoint.save(state)
+                if time.monotonic() > deadline and (plan.repeats or state.step < total):
+                    return state, "time"
+        except KeyboardInterrupt:
+            log.warning("Stopping: checking the best so far.")
+            if checkpoint:
+                checkpoint.save(state, now=True)
+            return state, "interrupted"
+        return state, "finished"
+
+    def _steps(self, state: State) -> Iterator[State]:
+        coach, plan, job = self._coach, self._plan, self._coach.job
+        if plan.seeding:
+            effort = plan.generations if plan.fitness == "layer" else None
+            for state in coach.sweep(state, effort):  # noqa: B020 - each state leads to the next
+                yield state
+        if plan.fitness == "layer":
+            return
+        originals = job.calibration.fitted_originals
+        if state.step == self._sweep_steps:
+            if state.layers and self.guarded:
+                gained = self.judge.improves(self.grade(state), self._first_grade)
+                state = state if gained else replace(state, layers={})
+            ranking = job.exam(originals[:RANKING_SAMPLES], self._reference, labelled=False)
+            state = replace(state, step=state.step + 1, status="", order=self._order(ranking))
+            yield state
+        selection = job.exam(originals, self._reference, self._metric)
+        held_back = self.judge if self.guarded else None
+        population = Population(coach, plan, selection, held_back, self._ray)
+        yield from population.generations(state, self._sweep_steps + 1)
+
+    def _order(self, exam: Exam) -> list[str]:
+        coach = self._coach
+        names = {layer.name: name for name, layer in coach.pairs.items()}
+        bits = {own: round(coach.start.layers[name].bits.mean()) for own, name in names.items()}
+        return [names[own] for own in least_sensitive_first(coach.job, exam, bits)]

@@ -1,0 +1,44 @@
+"""Measure what each layer costs when it alone is quantized."""
+
+from collections.abc import Iterator, Mapping
+
+from halfbyte.format.nodes import Editor, name_of
+from halfbyte.format.records import ActivationGrid, Quantization
+from halfbyte.graph.rerun import Rerunner, Trial
+from halfbyte.workflows.exam import Exam, Grade
+from halfbyte.workflows.job import Job
+from halfbyte.workflows.observation import Watch, observe
+from halfbyte.workflows.recipes.nearest import nearest_layer
+from halfbyte.workflows.settings import FLOAT
+
+RANKING_SAMPLES = 64
+
+
+def grade_layers_alone(
+    job: Job, exam: Exam, bits: Mapping[str, int], activations: int = FLOAT
+) -> Iterator[tuple[str, Grade]]:
+    """Yield the grade of each layer in `bits` when it alone is rounded to nearest."""
+    layers = [layer for layer in job.network.layers if layer.name in bits]
+    grids: dict[str, ActivationGrid] = {}
+    model = job.network.model.clone()
+    if activations != FLOAT:
+        summaries = observe(job, {name_of(x.input): Watch(None) for x in layers}).summaries
+        for layer in layers:
+            spanning = summaries[name_of(layer.input)].full_grid(activations)
+            grids[layer.name] = job.activation_record(spanning)
+        editor = Editor(model.graph)
+        for node in [node for node in model.graph if node.name in bits]:
+            # Other readers of the input must go on seeing it in float.
+            node.replace_input_with(0, editor.op("Identity", node.inputs[0]))
+        model.graph.sort()
+    rerunner = Rerunner(
+        Quantization(model), exam.batches, job.calibration.budget, job.threads, job.accelerator
+    )
+    for layer in job.progress(layers, "Trying each layer alone"):
+        trial = Trial(nearest_layer(job, layer, bits[layer.name], None), grids.get(layer.name))
+        yield layer.name, exam.grade(rerunner.run(layer.name, [trial], exam.key.mark)[0])
+
+
+def least_sensitive_first(job: Job, exam: Exam, bits: Mapping[str, int]) -> list[str]:
+    ranks = {name: exam.rank(grade) for name, grade in grade_layers_alone(job, exam, bits)}
+    return sorted(ranks, key=ranks.__getitem__)

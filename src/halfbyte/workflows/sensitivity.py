@@ -1,0 +1,92 @@
+"""Quantize each layer alone, and rank the layers by what that costs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from halfbyte.data.preprocessing import Levels, Preprocessing, Size
+from halfbyte.errors import HalfbyteError
+from halfbyte.progress import Tracker, untracked
+from halfbyte.runtime import Session
+from halfbyte.user_metric import load_metric
+from halfbyte.workflows.calibration import Wanted, gather
+from halfbyte.workflows.settings import Settings, check_count
+from halfbyte.workflows.sources import check_data, needs_extra, open_model
+
+
+@dataclass(frozen=True)
+class LayerSensitivity:
+    """`drop` is in points, ± `uncertainty` at 95%. Class scores have a `kl`, others an `snr_db`."""
+
+    name: str
+    weights: int
+    drop: float
+    uncertainty: float
+    kl: float | None
+    snr_db: float | None
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """`layers` runs from the most sensitive to the least. `measure` says what points are."""
+
+    measure: str
+    ranked_by: str
+    samples: int
+    float_score: float
+    layers: list[LayerSensitivity]
+
+
+def sensitivity(
+    model: Any,
+    data: Any,
+    *,
+    weights: int = 4,
+    activations: int = 8,
+    scales: str = "channel",
+    samples: int = 128,
+    metric: Any = None,
+    mean: Levels | None = None,
+    std: Levels | None = None,
+    resize: Size | None = None,
+    crop: Size | None = None,
+    bgr: bool | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    threads: int | None = None,
+    progress: Tracker = untracked,
+) -> Sensitivity:
+    """Round one layer's weights and input at a time, with the rest in float, and rank the layers.
+
+    They are ranked by `metric`, else by accuracy if `data` has labels, else by distance from float.
+    """
+    settings = Settings(weights, activations, "nearest", scales=scales, seed=seed)
+    check_count("--samples", samples)
+    check_count("--threads", threads)
+    if data is None:
+        raise HalfbyteError("sensitivity is measured on real samples; give --data")
+    check_data(data)
+    metric = load_metric(metric)
+    source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
+    reference = Session(source.proto, threads)
+    wanted = Wanted(samples, held_out=0, labelled=True)
+    calibration = gather(reference, data, None, source.preprocessing, wanted, seed, progress)
+    reference.run(calibration.samples[0])
+
+    with needs_extra():
+        from halfbyte.graph.network import Network
+        from halfbyte.workflows.job import Job, torch_settings
+        from halfbyte.workflows.ranking import grade_layers_alone
+
+    with torch_settings(device, threads) as place:
+        job = Job(
+            Network(source.proto, calibration.samples[0], place), calibration, settings, progress
+        )
+        exam = job.exam(calibration.fitted, reference, metric)
+        sizes = {layer.name: layer.weight.size for layer in job.layers}
+        bits, rows = dict.fromkeys(sizes, weights), []
+        for name, grade in grade_layers_alone(job, exam, bits, activations):
+            drop = exam.drop(grade)
+            figures = drop.points, drop.uncertainty, *exam.closeness(grade)
+            rows.append((exam.rank(grade), LayerSensitivity(name, sizes[name], *figures)))
+    layers = [row for _, row in sorted(rows, key=lambda pair: pair[0], reverse=True)]
+    return Sensitivity(exam.measure, exam.criterion, exam.samples, exam.reference.score, layers)
