@@ -48,13 +48,15 @@ class Task:
         """Return the first `count` calibration samples, and the last few for the closing check."""
         paths = []
         for part, chosen in ((f"first{count}", slice(count)), ("last", slice(-_CHECKED, None))):
-            path = self.scratch / (f"{part}.npy" if self.cifar else part)
+            path = self.scratch / (f"{part}.npz" if self.cifar else part)
             if self.cifar:
-                np.save(path, np.load(self.root / "cifar100/calibration.npz")["images"][chosen])
+                arrays = np.load(self.root / "cifar100/calibration.npz")
+                np.savez(path, **{name: arrays[name][chosen] for name in ("images", "labels")})
             elif not path.exists():
                 path.mkdir()
-                for image in find_images(self.root / "imagenet/calibration")[chosen]:
-                    (path / image.name).symlink_to(image.resolve())
+                folder = self.root / "imagenet/calibration"
+                for file in (*find_images(folder)[chosen], folder / "labels.txt"):
+                    (path / file.name).symlink_to(file.resolve())
             paths.append(path)
         return paths[0], paths[1]
 
@@ -65,13 +67,21 @@ class Task:
 
     def quantize(self, output: Path, samples: int, *options: str) -> tuple[float, float]:
         """Run the command; return its seconds and peak GB. No `samples` means no data."""
-        command = ["-m", "halfbyte", "quantize", self.model, "-o", output, *options]
-        if self.cifar:
-            command += [f"--{k}={','.join(map(str, v))}" for k, v in _CIFAR_LEVELS.items()]
+        command = [*self._command("quantize", self.model, output), *options]
         if samples:
             data, checked = self.calibration(samples)
             command += ["--data", data, "--eval-data", checked, f"--samples={max(samples, 256)}"]
         return measure(command)
+
+    def evolve(self, start: Path, output: Path, samples: int, *options: str) -> tuple[float, float]:
+        """Run the command on the first `samples`, which include those that it holds back."""
+        inputs = "--reference", self.model, "--data", self.calibration(samples)[0]
+        command = self._command("evolve", start, output)
+        return measure([*command, *inputs, f"--samples={samples}", *options])
+
+    def _command(self, verb: str, source: object, output: Path) -> list[object]:
+        levels = [f"--{k}={','.join(map(str, v))}" for k, v in _CIFAR_LEVELS.items()]
+        return ["-m", "halfbyte", verb, source, "-o", output, *(levels if self.cifar else [])]
 
     def _evaluation(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         # The ImageNet images are 227×227: a 224 crop takes no further zoom, and a larger one fills.

@@ -1,0 +1,86 @@
+"""Time one generation of model fitness for every layer: whole reruns, threads, and Ray."""
+
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import onnx
+import typer
+from protocol import Task, print_header, print_row
+
+import halfbyte
+from halfbyte.format.reader import read
+from halfbyte.format.records import Quantization
+from halfbyte.format.writer import write
+from halfbyte.methods.evolution import mutate
+from halfbyte.progress import untracked
+from halfbyte.runtime import Session
+from halfbyte.workflows.calibration import Wanted, gather
+from halfbyte.workflows.evolving.cluster import RayScorer, connected
+from halfbyte.workflows.evolving.scoring import Change, LocalScorer
+from halfbyte.workflows.exam import Exam
+
+
+class WholeScorer:
+    """The obvious way: load each candidate into ONNX Runtime, and run all of it on all cores."""
+
+    def __init__(self, network: Quantization, exam: Exam) -> None:
+        self._network, self._exam = network, exam
+
+    def marks(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            layers = dict(self._network.layers)
+            layers[change.layer] = change.applied(layers[change.layer])
+            self._exam.sit(Session(write(replace(self._network, layers=layers), packed=False)))
+
+
+def main(
+    data: Annotated[Path, typer.Argument(help="Holds imagenet/ and cifar100/.")],
+    model: str = "timm/resnet18.tv_in1k",
+    samples: int = 64,
+    population: int = 4,
+) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        task = Task(model, data, Path(scratch))
+        images, reference = task.calibration_array(samples), Session(onnx.load(task.float_file))
+        network = read(halfbyte.quantize(task.float_file, images, method="nearest").to_onnx())
+    gathered = gather(reference, images, None, task.preprocessing, Wanted(samples, 0), 0, untracked)
+    exam, rng = Exam(gathered, gathered.fitted, reference, 8, False), np.random.default_rng(0)
+    threads = os.cpu_count() or 1
+    with connected("local", threads) as ray:
+        scorers = {
+            "whole model in ONNX Runtime": WholeScorer(network, exam),
+            "threads": LocalScorer(network, exam.batches, exam.key, gathered.budget, threads),
+            "Ray": RayScorer(ray, network, exam, population),
+        }
+        seconds: dict[str, list[list[float]]] = {name: [] for name in scorers}
+        for layer, record in network.layers.items():
+            limits = record.codes.min(), record.codes.max()
+            mutants = (mutate(record.codes, *limits, 0.02, (1, 2), rng) for _ in range(population))
+            changes = [Change.between(layer, record, replace(record, codes=x)) for x in mutants]
+            for name, scorer in scorers.items():
+                # A layer's first generation also computes the values that enter it.
+                generations = 1 if isinstance(scorer, WholeScorer) else 2
+                seconds[name].append([_timed(scorer, changes) for _ in range(generations)])
+    print_header(
+        "", "first generation, s", "later ones, s", "candidates a second, mean over layers"
+    )
+    for name, times in seconds.items():
+        first, later = np.array(times)[:, [0, -1]].T
+        rate = np.mean(2 * population / (first + later))
+        print_row([name, f"{np.mean(first[1:]):.2f}", f"{np.mean(later):.2f}", f"{rate:.1f}"])
+
+
+def _timed(scorer: WholeScorer | LocalScorer | RayScorer, changes: Sequence[Change]) -> float:
+    started = time.perf_counter()
+    scorer.marks(changes)
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    typer.run(main)
