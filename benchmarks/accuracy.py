@@ -14,7 +14,7 @@ from protocol import CIFAR, Task, latencies, predictor, print_header, print_row
 import halfbyte
 
 RESNET18, RESNET50 = "timm/resnet18.tv_in1k", "timm/resnet50.tv_in1k"
-MOBILENET = "timm/mobilenetv2_100.ra_in1k"
+MOBILENET, VGG16 = "timm/mobilenetv2_100.ra_in1k", "timm/vgg16.tv_in1k"
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Case:
         model = self.model.removeprefix("timm/").split(".")[0]
         data = f"{self.samples} samples" if self.samples else "no data"
         return f"{model} W{self.weights}A{self.activations}, {data}, {self.tool}"
+
+    def file(self, folder: Path) -> Path:
+        return folder / f"{str(self).replace('/', ' ')}.onnx"
 
 
 CASES = [
@@ -51,12 +54,11 @@ CASES = [
     Case("timm/efficientnet_b0.ra_in1k"),
     Case("timm/mobilenetv3_small_100.lamb_in1k"),
     Case(CIFAR, samples=1024),
-    Case("timm/vgg16.tv_in1k"),
+    Case(VGG16),
 ]
 
 
-def run(case: Case, task: Task, latency: bool) -> list[object]:
-    file = task.scratch / "quantized.onnx"
+def run(case: Case, task: Task, file: Path, latency: bool) -> list[object]:
     if case.tool in ("auto", "nearest"):
         bits = f"--weights={case.weights}", f"--activations={case.activations}"
         cost = task.quantize(file, case.samples, f"--method={case.tool}", "--allow-collapse", *bits)
@@ -77,7 +79,8 @@ def run(case: Case, task: Task, latency: bool) -> list[object]:
         if not int8.exists():
             peers.onnx_runtime(task.float_file, int8, samples, 8)
         row += [
-            f"{ms:.2f} / {base:.2f}" for ms, base in latencies([file, int8], samples[:1]).values()
+            f"{ms:.2f} / {base:.2f}"
+            for ms, base in latencies([file, int8], {task.inputs[0].name: samples[:1]}).values()
         ]
     return row
 
@@ -90,6 +93,7 @@ def main(
     with_peers: Annotated[bool, typer.Option("--peers", help="Run the peers too.")] = False,
     latency: Annotated[bool, typer.Option(help="Time each file beside its int8 model.")] = False,
     images: Annotated[int | None, typer.Option(help="Score a random subset of this size.")] = None,
+    files: Annotated[Path | None, typer.Option(help="Keep the files in this folder.")] = None,
 ) -> None:
     cases = [
         case
@@ -104,7 +108,7 @@ def main(
         with tempfile.TemporaryDirectory() as scratch:
             task = Task(model, data, Path(scratch), images)
             for case in group:
-                print_row(run(case, task, latency))
+                print_row(run(case, task, case.file(files or task.scratch), latency))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import halfbyte
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
+from halfbyte.graph.rerun import fastest_device
 from halfbyte.methods.evolution import mutate
 from halfbyte.progress import untracked
 from halfbyte.runtime import Session
@@ -51,12 +52,14 @@ def main(
         network = read(halfbyte.quantize(task.float_file, images, method="nearest").to_onnx())
     gathered = gather(reference, images, None, task.preprocessing, Wanted(samples, 0), 0, untracked)
     exam, rng = Exam(gathered, gathered.fitted, reference, 8, False), np.random.default_rng(0)
-    threads = os.cpu_count() or 1
+    threads, device = os.cpu_count() or 1, fastest_device(network, None)
     with connected("local", threads) as ray:
         scorers = {
             "whole model in ONNX Runtime": WholeScorer(network, exam),
-            "threads": LocalScorer(network, exam.batches, exam.key, gathered.budget, threads),
-            "Ray": RayScorer(ray, network, exam, population),
+            "threads": LocalScorer(
+                network, exam.batches, exam.key, gathered.budget, threads, device
+            ),
+            "Ray": RayScorer(ray, network, exam, population, device),
         }
         seconds: dict[str, list[list[float]]] = {name: [] for name in scorers}
         for layer, record in network.layers.items():

@@ -1,6 +1,5 @@
 """The data, the scoring and the measurements that the benchmarks share. See docs/results.md."""
 
-import os
 import subprocess
 import sys
 import time
@@ -15,8 +14,10 @@ import onnx
 from halfbyte.data.folders import find_images
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import batches, read_samples
+from halfbyte.engine.timing import median_milliseconds
 from halfbyte.metrics import Scores, Tally
-from halfbyte.runtime import Session, model_inputs
+from halfbyte.runtime import Feeds, Session, model_inputs
+from halfbyte.workflows.bench import stock_runtimes
 from halfbyte.workflows.sources import open_model
 
 CIFAR = "cifar100/resnet32.onnx"
@@ -127,29 +128,10 @@ def measure(arguments: Sequence[object]) -> tuple[float, float]:
     return time.perf_counter() - started, int(peak) * 1024 / 1e9
 
 
-def latencies(files: Sequence[Path], sample: np.ndarray) -> dict[str, list[float]]:
+def latencies(files: Sequence[Path], feeds: Feeds) -> dict[str, list[float]]:
     """Return each file's median milliseconds on one thread by runtime, timed in turns."""
-    os.environ.setdefault("CI", "true")  # Turns OpenVINO's telemetry off.
-    import openvino
-
-    hints = {"INFERENCE_NUM_THREADS": 1, "PERFORMANCE_HINT": "LATENCY"}
-    sessions = [Session(onnx.load(file), 1) for file in files]
-    compiled = [openvino.Core().compile_model(file, "CPU", hints) for file in files]
-    runtimes = {
-        "ONNX Runtime": [lambda s=s: s.run({s.inputs[0].name: sample}) for s in sessions],
-        "OpenVINO": [lambda c=c: c(sample) for c in compiled],
-    }
-    result = {}
-    for name, calls in runtimes.items():
-        rounds = [[_milliseconds(call) for call in calls] for _ in range(45)]
-        result[name] = np.median(rounds[5:], axis=0).tolist()
-    return result
-
-
-def _milliseconds(call: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    call()
-    return 1e3 * (time.perf_counter() - started)
+    rows = [stock_runtimes(file.read_bytes(), feeds, 1) for file in files]
+    return {name: median_milliseconds([row[name] for row in rows], 40) for name in rows[0]}
 
 
 def print_row(cells: Iterable[object]) -> None:

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from models import pictures
+from models import pictures, run
 from PIL import Image
 
 from halfbyte.cli import main
@@ -59,6 +59,21 @@ def test_sensitivity_evolve_and_a_metric_from_a_file(halfbyte, tmp_path):
     assert before["metric"] < after["metric"] < after["reference_metric"] == 0
     out = halfbyte("quantize float.onnx --data data.npy -o q.onnx --samples 20 --max-drop 6")[1]
     assert "(95% interval, 20 samples)" in out and "reaches past --max-drop" in out
+
+
+def test_run_and_bench(halfbyte, quantized):
+    quantized.save("q.onnx")
+    wanted = run(quantized, np.load("data.npy"))
+    rows = json.loads(halfbyte("run q.onnx data.npy photos/3.jpg --mean 0 --top 2 --json")[1])
+    *arrays, photo = rows["results"]
+    assert [row["classes"][0] for row in arrays] == wanted.argmax(1).tolist()
+    assert photo["input"] == "photos/3.jpg" and len(photo["probabilities"]) == 2
+    halfbyte("run q.onnx data.npy -o out.npz")
+    np.testing.assert_allclose(np.load("out.npz")["output"], wanted, atol=0.02 * wanted.std())
+    assert "also an input" in halfbyte("run q.onnx data.npy -o data.npy")[2]
+    out = halfbyte("bench q.onnx --layers --batch 3 --seconds 0.1")[1]
+    assert "3x3x16x16" in out and "halfbyte's time" in out
+    assert "convert or reshape" in halfbyte("bench q.onnx --size 32")[2]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +144,7 @@ def test_class_folders_that_do_not_match_give_no_accuracy(halfbyte, tmp_path):
 def test_the_base_install_needs_no_torch(halfbyte, quantized):
     quantized.save("q.onnx")
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'timm', 'numba', 'onnxscript']));"
+        "import sys; sys.modules.update(dict.fromkeys(['torch', 'timm', 'onnxscript']));"
         "from halfbyte.cli import main; main()"
     )
 
@@ -140,6 +155,7 @@ def test_the_base_install_needs_no_torch(halfbyte, quantized):
 
     for line in (
         "inspect q.onnx",
+        "run q.onnx data.npy",
         "export q.onnx -o e.onnx",
         "evaluate q.onnx --data data.npy --reference float.onnx",
     ):

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from halfbyte.errors import CollapseError, HalfbyteError
 
 if TYPE_CHECKING:
+    from halfbyte.engine.session import Engine
     from halfbyte.metrics import Scores
     from halfbyte.model import QuantizedModel, load
     from halfbyte.user_metric import Truth
+    from halfbyte.workflows.bench import bench
     from halfbyte.workflows.evaluate import evaluate
     from halfbyte.workflows.evolve import evolve
     from halfbyte.workflows.export import export
@@ -18,12 +20,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CollapseError",
+    "Engine",
     "HalfbyteError",
     "Inspection",
     "QuantizedModel",
     "Scores",
     "Sensitivity",
     "Truth",
+    "bench",
     "evaluate",
     "evolve",
     "export",
@@ -35,11 +39,13 @@ __all__ = [
 
 # Imported on first use, so that the command starts at once.
 _HOMES = {
+    "Engine": "engine.session",
     "Inspection": "workflows.inspect",
     "QuantizedModel": "model",
     "Scores": "metrics",
     "Sensitivity": "workflows.sensitivity",
     "Truth": "user_metric",
+    "bench": "workflows.bench",
     "evaluate": "workflows.evaluate",
     "evolve": "workflows.evolve",
     "export": "workflows.export",

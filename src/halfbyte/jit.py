@@ -13,7 +13,12 @@ import numba
 @cache
 def _kernel_digest() -> str:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(b"".join(text for text in sources if b"@kernel" in text)).hexdigest()[:8]
+    compiled = (
+        text
+        for text in sources
+        if b"@kernel" in text or b"halfbyte.engine" in text or b"numba" in text
+    )
+    return hashlib.sha256(b"".join(compiled)).hexdigest()[:8]
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -87,14 +87,14 @@ def model_inputs(model: onnx.ModelProto) -> list[Input]:
 
 
 def open_session(
-    content: bytes, threads: int | None = None, optimized: Path | None = None
+    content: bytes, threads: int | None = None, optimized: Path | None = None, alone: bool = False
 ) -> onnxruntime.InferenceSession:
     """Load a serialized model. With `optimized`, also save the graph that will really run."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures reach the user as exceptions.
     options.intra_op_num_threads = threads or 0
-    # Idle threads that spin would slow down whatever runs between two calls.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not alone:  # Idle threads that spin would slow down whatever runs between two calls.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if optimized:
         options.optimized_model_filepath = str(optimized)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

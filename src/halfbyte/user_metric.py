@@ -33,13 +33,13 @@ class Truth:
     def inputs(self) -> list[Column]:
         """The model's inputs, in the form of the outputs."""
         feeds = (self._source.samples[self._source.indices[row]] for row in self._rows)
-        return _columns([[array[0] for array in sample.values()] for sample in feeds])
+        return columns([[array[0] for array in sample.values()] for sample in feeds])
 
     @cached_property
     def reference(self) -> list[Column] | None:
         """The float model's outputs, if it was given."""
         answers = self._source.answers
-        return _columns([answers[row] for row in self._rows]) if answers else None
+        return columns([answers[row] for row in self._rows]) if answers else None
 
 
 Metric = Callable[[list[Column], Truth], float]
@@ -60,7 +60,7 @@ class MetricInputs:
     ) -> float:
         rows = range(len(outputs)) if rows is None else rows
         try:
-            score = float(metric(_columns([outputs[row] for row in rows]), Truth(self, rows)))
+            score = float(metric(columns([outputs[row] for row in rows]), Truth(self, rows)))
         except Exception as error:  # The user's code runs here.
             raise HalfbyteError(
                 f"the metric failed with {type(error).__name__}: {brief(error)}; it must take "
@@ -109,7 +109,7 @@ def by_sample(outputs: Sequence[np.ndarray], count: int) -> list[list[np.ndarray
     return [[y[row] if len(y) == count else y for y in outputs] for row in range(count)]
 
 
-def _columns(samples: Sequence[list[np.ndarray]]) -> list[Column]:
+def columns(samples: Sequence[list[np.ndarray]]) -> list[Column]:
     """Return each output as one array, or as a list by sample if its shape varies."""
     return [
         np.stack(column) if len({x.shape for x in column}) == 1 else [x.copy() for x in column]

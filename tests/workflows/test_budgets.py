@@ -14,14 +14,14 @@ import halfbyte
 from halfbyte import HalfbyteError
 from halfbyte.format.reader import read
 from halfbyte.format.writer import write
-from halfbyte.graph.rerun import Rerunner, Trial
+from halfbyte.graph.rerun import ENGINE, Rerunner, Trial
 from halfbyte.metrics import Tally, check_labels
 from halfbyte.storage import Budget, FeedShelf
 
 DATA, UNSEEN = pictures(96, 1), pictures(200, 2)
 
 
-@pytest.mark.parametrize("device", [None, torch.device("cpu")])
+@pytest.mark.parametrize("device", [None, ENGINE, torch.device("cpu")])
 def test_rerunning_the_tail_equals_running_the_whole(mixed, device):
     network, batches = read(mixed[1].to_onnx()), FeedShelf(Budget(0))
     batches.extend({"input": part} for part in np.split(DATA[:10], [4, 8]))

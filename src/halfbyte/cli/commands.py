@@ -29,7 +29,7 @@ from halfbyte.cli.options import (
     Threads,
     Weights,
 )
-from halfbyte.files import check_output
+from halfbyte.files import check_output, write_atomically
 
 app = typer.Typer(
     add_completion=False,
@@ -180,7 +180,7 @@ def evolve(
             generations=generations,
             population=population,
             mutation_rate=mutation_rate,
-            steps=options.step_sizes(steps),
+            steps=options.numbers("steps", steps),
             seeding=seeding,
             metric=metric,
             max_drop=max_drop,
@@ -294,3 +294,69 @@ def export(file: File, output: Output, json: Json = False) -> None:
     opset = next(entry.version for entry in result.to_onnx().opset_import if not entry.domain)
     facts = {"output": str(output), "bytes": len(result.content), "opset": opset}
     display.show(facts, display.exported, json)
+
+
+@app.command()
+def run(
+    file: File,
+    inputs: Annotated[list[Path], Argument(metavar="INPUT...", help="Images, folders or arrays.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Save the outputs as .npy or .npz.")
+    ] = None,
+    top: Annotated[int, Option(min=1, help="How many classes to show.")] = 5,
+    mean: Mean = None,
+    std: Std = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    bgr: Bgr = None,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Run a file in the engine, and show its top classes or save its outputs.
+
+    \b
+    halfbyte run r18.onnx cat.jpg dog.jpg
+    halfbyte run detector.onnx photos/ -o outputs.npz
+    """
+    from halfbyte.data.preprocessing import Preprocessing
+    from halfbyte.workflows import predict, sources
+
+    images = Preprocessing(**options.preprocessing(mean, std, resize, crop, bgr))
+    sources.check_data(*inputs)
+    if output:
+        if output.suffix.lower() not in (".npy", ".npz"):
+            raise halfbyte.HalfbyteError(f"outputs are arrays; end {output} in .npy or .npz")
+        check_output(output, [file, *inputs])
+    engine = halfbyte.Engine(file, threads)
+    predictions = predict.predict(engine, inputs, images)
+    if output:
+        names, done = [port.name for port in engine.get_outputs()], list(predictions)
+        write_atomically(output, predict.as_file(done, names, output.suffix.lower()))
+        display.show({"output": str(output), "samples": len(done)}, display.saved, json)
+    else:
+        rows = [predict.top_classes(*prediction, top) for prediction in predictions]
+        display.show({"results": rows}, display.classes, json)
+
+
+@app.command()
+def bench(
+    file: File,
+    batch: Annotated[int | None, Option(help="Samples in a call. Default: 1.")] = None,
+    size: Annotated[
+        str | None, Option(metavar="N|H,W", help="Image size, if the model leaves it free.")
+    ] = None,
+    layers: Annotated[bool, Option("--layers", help="Time each layer of the engine too.")] = False,
+    seconds: Annotated[float, Option(help="How long to measure.")] = 3.0,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Time a file in the engine, in ONNX Runtime, and in OpenVINO if it is installed.
+
+    \b
+    halfbyte bench r18.onnx --threads 1 --layers
+    """
+    sides = options.numbers("size", size)
+    facts = halfbyte.bench(
+        file, batch=batch, size=sides, layers=layers, seconds=seconds, threads=threads
+    )
+    display.show(facts, display.timings, json)

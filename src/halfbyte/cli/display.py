@@ -170,3 +170,35 @@ def layers(facts: Facts) -> None:
         f"{_size(facts['bytes'])}; {integer} of {len(facts['layers'])} layers run on integer "
         "kernels in ONNX Runtime"
     )
+
+
+def saved(facts: Facts) -> None:
+    print(f"Wrote {facts['output']}: the outputs of {facts['samples']} samples")
+
+
+def classes(facts: Facts) -> None:
+    for row in facts["results"]:
+        pairs = zip(row["classes"], row["probabilities"], strict=True)
+        print(f"{row['input']}: {', '.join(f'{number} ({share:.1%})' for number, share in pairs)}")
+
+
+def timings(facts: Facts) -> None:
+    if steps := facts.get("layers"):
+        rows = (
+            (
+                x["name"],
+                x["kernel"],
+                f"{x['milliseconds']:.3f}",
+                f"{x['share_of_peak']:.0%}" if x["products"] else "",
+            )
+            for x in steps
+        )
+        _table(("layer", "kernel", "ms", "of peak"), rows)
+        print(f"Measured peak: {facts['peak_products'] / 1e9:.0f} G products a second.")
+    shapes = ", ".join("x".join(map(str, shape)) for shape in facts["inputs"].values())
+    print(f"{facts['processor']} ({facts['instructions']})")
+    print(f"Threads: {facts['threads']}, input: {shapes}")
+    own = facts["milliseconds"]["halfbyte"]
+    for name, milliseconds in facts["milliseconds"].items():
+        ratio = "" if name == "halfbyte" else f"  {milliseconds / own:.2f}x halfbyte's time"
+        print(f"{name:<13}{milliseconds:9.3f} ms{ratio}")

@@ -40,25 +40,23 @@ def preprocessing(
     mean: str | None, std: str | None, resize: str | None, crop: str | None, bgr: bool | None
 ) -> dict[str, Any]:
     """Return the image options as the keyword arguments of the Python verbs."""
-    parsed: dict[str, Any] = {"bgr": bgr}
-    for name, text in {"mean": mean, "std": std, "resize": resize, "crop": crop}.items():
-        if text is not None:
-            words = text.lower().replace("x", " ").replace(",", " ").split() or [text]
-            try:
-                parsed[name] = [_level(w) if name in ("mean", "std") else int(w) for w in words]
-            except (ValueError, ZeroDivisionError) as error:
-                raise HalfbyteError(f"--{name} is '{text}'; give numbers with commas") from error
-    return parsed
+    texts = {"mean": mean, "std": std, "resize": resize, "crop": crop}
+    return {"bgr": bgr} | {name: numbers(name, text) for name, text in texts.items()}
+
+
+def numbers(name: str, text: str | None) -> Any:
+    if text is None:
+        return None
+    words = text.lower().replace("x", " ").replace(",", " ").split() or [text]
+    try:
+        return [_level(word) if name in ("mean", "std") else int(word) for word in words]
+    except (ValueError, ZeroDivisionError) as error:
+        raise HalfbyteError(f"--{name} is '{text}'; give numbers with commas") from error
 
 
 def _level(word: str) -> float:
     numerator, _, denominator = word.partition("/")
     return float(Fraction(numerator) / Fraction(denominator or 1))
-
-
-def step_sizes(text: str) -> list[int]:
-    words = text.replace(",", " ").split()
-    return [int(word) if word.isdecimal() else 0 for word in words]
 
 
 def kept_widths(entries: list[str] | None) -> dict[str, int]:

@@ -33,6 +33,26 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
+def window(node: ir.Node, name: str, rank: int) -> list[int]:
+    """Return the strides or dilations of a convolution or pooling node."""
+    return list(attribute(node, name, [1] * rank))
+
+
+def padding(node: ir.Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the padding before and after each spatial axis."""
+    rank, mode = len(kernel), attribute(node, "auto_pad", "NOTSET")
+    if not mode.startswith("SAME"):
+        pads = attribute(node, "pads", [0] * 2 * rank)
+        return list(zip(pads[:rank], pads[rank:], strict=True))
+    pairs = []
+    steps = zip(window(node, "strides", rank), window(node, "dilations", rank), strict=True)
+    for size, width, (stride, dilation) in zip(sizes, kernel, steps, strict=True):
+        total = max(0, (math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size)
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        pairs.append((before, total - before))
+    return pairs
+
+
 def is_op(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
 

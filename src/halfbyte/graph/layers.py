@@ -8,9 +8,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import attribute, constant, name_of, operand
+from halfbyte.format.nodes import attribute, constant, name_of, operand, padding, window
 from halfbyte.format.records import DENSE
-from halfbyte.graph.operators import pad, padding, window
+from halfbyte.graph.operators import pad
 
 
 def as_rows(x: Tensor, axis: int | None) -> Tensor:

@@ -9,29 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.format.nodes import attribute
+from halfbyte.format.nodes import attribute, padding, window
 from halfbyte.format.records import DENSE
 from halfbyte.grid import Grid
-
-
-def window(node: ir.Node, name: str, rank: int) -> list[int]:
-    """Return the strides or dilations of a convolution or pooling node."""
-    return list(attribute(node, name, [1] * rank))
-
-
-def padding(node: ir.Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
-    """Return the padding before and after each spatial axis."""
-    rank, mode = len(kernel), attribute(node, "auto_pad", "NOTSET")
-    if not mode.startswith("SAME"):
-        pads = attribute(node, "pads", [0] * 2 * rank)
-        return list(zip(pads[:rank], pads[rank:], strict=True))
-    pairs = []
-    steps = zip(window(node, "strides", rank), window(node, "dilations", rank), strict=True)
-    for size, width, (stride, dilation) in zip(sizes, kernel, steps, strict=True):
-        total = max(0, (math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size)
-        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        pairs.append((before, total - before))
-    return pairs
 
 
 def pad(x: Tensor, pairs: Sequence[tuple[int, int]], value: float = 0) -> Tensor:

@@ -7,12 +7,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from halfbyte.engine.lowering import WeightCache
+from halfbyte.engine.operations import divide
+from halfbyte.engine.runners import KernelRunner
+from halfbyte.engine.target import TARGET
 from halfbyte.format.nodes import name_of, reads
 from halfbyte.format.pieces import Layout, cut
 from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.format.writer import write
 from halfbyte.runtime import Feeds, open_session
 from halfbyte.storage import Budget, FeedShelf
+
+ENGINE = "engine"
 
 Result = TypeVar("Result")
 Piece = Callable[[Feeds], Feeds]
@@ -26,11 +32,20 @@ class Trial:
     input_grid: ActivationGrid | None = None
 
 
+def fastest_device(network: Quantization, accelerator: Any) -> Any:
+    """Choose by a fixed rule, so that runs repeat: the engine, if it covers every node."""
+    if accelerator is not None:
+        return accelerator
+    native = [segment.native for segment in divide(network, everywhere=True)] == [True]
+    coded = any(name_of(value) in network.activations for value in network.model.graph.outputs)
+    return ENGINE if TARGET.x86 and native and not coded else None
+
+
 class Rerunner:
     """Keeps, for every batch, the values that cross one cut through the graph.
 
-    Pieces run in ONNX Runtime, or are simulated on a torch `device`. Each batch runs on one thread,
-    so results do not depend on `threads`.
+    `device` is where pieces run: ENGINE, a torch device that simulates them, or None for ONNX
+    Runtime. Each batch runs on one thread, so results do not depend on `threads`.
     """
 
     def __init__(
@@ -43,6 +58,7 @@ class Rerunner:
         self._outputs = [name_of(value) for value in network.model.graph.outputs]
         scalar = (name for name, grid in network.activations.items() if grid.per_tensor)
         self._coded = set(scalar) - set(self._outputs)
+        self._weights: WeightCache = {}
         self.rewind()
 
     def rewind(self) -> None:
@@ -98,11 +114,14 @@ class Rerunner:
 
     def _cut(self, outputs: Sequence[str]) -> Quantization:
         inputs: dict[str, Layout] = {name: self._live.layout(name) for name in self._live.names}
-        return cut(self.network, inputs, outputs, self._coded)
+        return cut(self.network, inputs, outputs, () if self._device == ENGINE else self._coded)
 
     def _open(self, piece: Quantization) -> Piece:
         graph = piece.model.graph
         inputs, outputs = ([name_of(v) for v in side] for side in (graph.inputs, graph.outputs))
+        if self._device == ENGINE:  # It takes and gives codes wherever there is a grid.
+            (segment,) = divide(piece, everywhere=True)
+            return KernelRunner(piece, segment, 1, None, self._weights).run
         if self._device is None:
             session = open_session(write(piece, packed=False).SerializeToString(), 1)
 

@@ -61,7 +61,9 @@ def tidy(proto: onnx.ModelProto) -> ir.Model:
                 pass
         elif is_op(node, "HardSwish"):
             gate = editor.op("HardSigmoid", node.inputs[0], alpha=1 / 6, beta=0.5)
-            redirect(node.outputs[0], editor.op("Mul", node.inputs[0], gate))
+            old, new = node.outputs[0], editor.op("Mul", node.inputs[0], gate)
+            new.type, new.shape = old.type, old.shape
+            redirect(old, new)
         elif is_op(node, "ReduceMean"):
             _mean_as_pooling(editor, node)
     model.graph.sort()

@@ -15,7 +15,7 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.model import QuantizedModel, notes_of
 from halfbyte.runtime import read_onnx
 
-_EXTRAS = dict.fromkeys(["torch", "timm", "numba", "onnxscript"], "quantize") | {"ray": "ray"}
+_EXTRAS = dict.fromkeys(["torch", "timm", "onnxscript"], "quantize") | {"ray": "ray"}
 
 
 @dataclass(frozen=True)

@@ -55,13 +55,15 @@ def connected(address: str, threads: int | None) -> Iterator[Any]:
 class Worker:
     """Holds the model and one shard of the samples. Ray rebuilds it from these if it dies."""
 
-    def __init__(self, model: bytes, key: Key, *shard: tuple[Feeds, Feeds]) -> None:
+    def __init__(self, model: bytes, device: Any, key: Key, *shard: tuple[Feeds, Feeds]) -> None:
         budget = Budget(MEMORY_BUDGET)
         batches, answers = FeedShelf(budget), FeedShelf(budget)
         batches.extend(feeds for feeds, _ in shard)
         answers.extend(outputs for _, outputs in shard)
         network = read(onnx.load_from_string(model))
-        self._scorer = LocalScorer(network, batches, replace(key, answers=answers), budget, 1)
+        self._scorer = LocalScorer(
+            network, batches, replace(key, answers=answers), budget, 1, device
+        )
         self._accepted = 0
 
     def marks(self, accepted: list[Any], *changes: Change) -> list[list[Marks]]:
@@ -77,7 +79,9 @@ class Worker:
 class RayScorer:
     """Workers form a grid: each row takes some candidates, and each column some batches."""
 
-    def __init__(self, ray: Any, network: Quantization, exam: Exam, population: int) -> None:
+    def __init__(
+        self, ray: Any, network: Quantization, exam: Exam, population: int, device: Any
+    ) -> None:
         self._ray, self._batches = ray, len(exam.batches)
         self._accepted: list[Any] = []
         processors = max(int(ray.available_resources().get("CPU", 1)), 1)
@@ -92,7 +96,7 @@ class RayScorer:
         keys = [exam.key.for_batches(slice(column, None, columns)) for column in range(columns)]
         self.workers = [
             [
-                actor.remote(self._model, key, *self._shards[c::columns])
+                actor.remote(self._model, device, key, *self._shards[c::columns])
                 for c, key in enumerate(keys)
             ]
             for _ in range(rows)

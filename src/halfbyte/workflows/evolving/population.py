@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from halfbyte.format.records import QuantizedLayer
+from halfbyte.graph.rerun import fastest_device
 from halfbyte.methods.evolution import mutate
 from halfbyte.methods.fitting import LayerFitness
 from halfbyte.workflows.evolving.cluster import RayScorer
@@ -34,14 +35,14 @@ class Population:
         coach, plan, selection = self._coach, self._plan, self._selection
         job, network = coach.job, coach.network(state.layers)
 
+        device = fastest_device(network, job.accelerator)
+
         def local(exam: Exam) -> Scorer:
             budget = job.calibration.budget
-            return LocalScorer(
-                network, exam.batches, exam.key, budget, job.threads, job.accelerator
-            )
+            return LocalScorer(network, exam.batches, exam.key, budget, job.threads, device)
 
         scorer = (
-            RayScorer(self._ray, network, selection, plan.population)
+            RayScorer(self._ray, network, selection, plan.population, fastest_device(network, None))
             if self._ray
             else local(selection)
         )

@@ -1,0 +1,1 @@
+"""Run a written file on integer kernels of our own. See docs/engine.md."""

@@ -1,0 +1,169 @@
+"""`halfbyte.Engine`."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from halfbyte.engine.operations import divide
+from halfbyte.engine.runners import KernelRunner, RuntimeRunner, coded_names, run_session
+from halfbyte.engine.target import TARGET
+from halfbyte.engine.tensors import Coding
+from halfbyte.engine.timing import StepTime, time_steps
+from halfbyte.errors import HalfbyteError, brief
+from halfbyte.files import PathLike
+from halfbyte.format.reader import read
+from halfbyte.model import QuantizedModel, notes_of
+from halfbyte.runtime import Feeds, model_inputs, open_session, read_onnx
+
+_MOST_THREADS = 1024
+_WARMED_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output, as ONNX Runtime describes one."""
+
+    name: str
+    shape: list[int | str | None]
+    type: str
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> "Port":
+        tensor = value.type.tensor_type
+        shape = [d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim]
+        return cls(
+            value.name, shape, f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})"
+        )
+
+
+class Engine:
+    """Runs a halfbyte file, and is called like an ONNX Runtime session, from any thread.
+
+    What has no kernel here, or would gain nothing from one, runs in ONNX Runtime. With
+    `everywhere`, kernels are used wherever they exist, even where they are slower.
+    """
+
+    def __init__(
+        self,
+        model: PathLike | QuantizedModel | onnx.ModelProto,
+        threads: int | None = None,
+        *,
+        everywhere: bool = False,
+    ) -> None:
+        if threads is None:
+            threads = (
+                len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+            )
+        if not (isinstance(threads, int | np.integer) and 0 < threads <= _MOST_THREADS):
+            raise HalfbyteError(f"--threads is {threads}; give 1 to {_MOST_THREADS}")
+        model = model.to_onnx() if isinstance(model, QuantizedModel) else model
+        proto = model if isinstance(model, onnx.ModelProto) else read_onnx(model)
+        self.threads, self.notes = int(threads), notes_of(proto)
+        self.inputs = model_inputs(proto)
+        self._pool = ThreadPoolExecutor(self.threads - 1) if self.threads > 1 else None
+        self._runners: list[KernelRunner | RuntimeRunner] = []
+        try:
+            self._load(proto, everywhere)
+        except (ValueError, TypeError, IndexError, KeyError, AssertionError, RuntimeError) as error:
+            raise HalfbyteError(f"the file is damaged ({brief(error)}); quantize again") from error
+        self._whole = (
+            None
+            if self._runners
+            else open_session(proto.SerializeToString(), self.threads, alone=True)
+        )
+        if self._runners:
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Lay out the weights now if the input's size is known, so that the first call is fast."""
+        shapes = {x: (x.shape[0] or 1, *(n or 0 for n in x.shape[1:])) for x in self.inputs}
+        if all(0 < math.prod(shape) <= _WARMED_ELEMENTS for shape in shapes.values()):
+            self.run(None, {x.name: np.zeros(shape, x.dtype) for x, shape in shapes.items()})
+
+    def _load(self, proto: onnx.ModelProto, everywhere: bool) -> None:
+        stored = {tensor.name for tensor in proto.graph.initializer}
+        inputs = [value for value in proto.graph.input if value.name not in stored]
+        self._inputs, self._outputs = (
+            list(map(Port.of, inputs)),
+            list(map(Port.of, proto.graph.output)),
+        )
+        if not self.notes or not (TARGET.x86 or everywhere):
+            return
+        network = read(proto)
+        segments = divide(network, everywhere)
+        made = {name for segment in segments for name in segment.outputs}
+        if any(x.native for x in segments) and all(port.name in made for port in self._outputs):
+            self._runners = [
+                KernelRunner(network, segment, self.threads, self._pool, {})
+                if segment.native
+                else RuntimeRunner(network, segment, self.threads)
+                for segment in segments
+            ]
+            coded = coded_names(network) & {port.name for port in self._outputs}
+            self._codings = {name: Coding.of(network.activations[name]) for name in coded}
+
+    @property
+    def instructions(self) -> str:
+        """The instruction set of the kernels, or "ONNX Runtime" if none is used."""
+        return TARGET.name if self._runners else "ONNX Runtime"
+
+    def get_inputs(self) -> list[Port]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[Port]:
+        return list(self._outputs)
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]
+    ) -> list[np.ndarray]:
+        """Return the named outputs, or all of them."""
+        if self._whole:
+            return run_session(self._whole, output_names, input_feed)  # type: ignore[arg-type]
+        known = [port.name for port in self._outputs]
+        if unknown := set(output_names or ()) - set(known):
+            raise HalfbyteError(
+                f"there is no output {unknown.pop()}; choose from {', '.join(known)}"
+            )
+        values = self._checked(input_feed)
+        for runner in self._runners:
+            values |= runner.run(values)
+        return [
+            self._codings[name].values(values[name]) if name in self._codings else values[name]
+            for name in output_names or known
+        ]
+
+    def _checked(self, feeds: Mapping[str, Any]) -> Feeds:
+        if not isinstance(feeds, Mapping) or feeds.keys() != {port.name for port in self._inputs}:
+            raise HalfbyteError(
+                f"give a dict with exactly the inputs {', '.join(x.name for x in self._inputs)}"
+            )
+        checked = {}
+        for port, spec in zip(self._inputs, self.inputs, strict=True):
+            given, dtype = feeds[port.name], spec.dtype
+            array = checked[port.name] = np.asarray(
+                given, dtype if isinstance(given, list) else None
+            )
+            pairs = zip(port.shape, array.shape, strict=False)
+            fits = array.ndim == len(port.shape) and all(
+                n == m for n, m in pairs if isinstance(n, int)
+            )
+            if array.dtype != dtype or not fits:
+                raise HalfbyteError(
+                    f"input {port.name} takes {dtype} {port.shape}, not {array.dtype} "
+                    f"{list(array.shape)}; convert or reshape it"
+                )
+        return checked
+
+    def profile(self, input_feed: Mapping[str, Any], rounds: int = 15) -> list[StepTime]:
+        """Return the median time of each step, and of each part that runs in ONNX Runtime."""
+        values, rows = self._checked(input_feed), []
+        for runner in self._runners:
+            values |= runner.run(values)
+            rows += time_steps(runner, values, rounds)
+        return rows

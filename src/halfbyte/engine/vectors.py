@@ -1,0 +1,239 @@
+"""Vectors of `BLOCK` channels for Numba code, and the only place that knows instructions.
+
+Addresses are plain integers. Nothing here checks them: `lowering` and `plan` prove them safe.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, overload, register_model
+
+from halfbyte.engine.target import BLOCK, TARGET
+
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+Emitter = Callable[..., Any]
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, count: int = BLOCK) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Vector({dtype}, {count})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        element = manager.lookup(kind.dtype).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, kind.count))
+
+
+def helper(function: Callable[..., Any], inline: bool = True) -> Any:
+    """Compile a function that only kernels call."""
+    bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(function, forceinline=inline, error_model="numpy", **bare)
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """Like `helper`, for a function too large to repeat at every call."""
+    return helper(function, inline=False)
+
+
+def emitted(result: Any, arguments: tuple[Any, ...], emit: Emitter) -> tuple[Any, Emitter]:
+    """Type an intrinsic whose code is `emit(builder, LLVM type of the result, *arguments)`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = emit(builder, context.get_value_type(result), *values)
+        return context.get_dummy_value() if result == types.void else value
+
+    return result(*arguments), generate
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def read(builder: Any, kind: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _pick(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    indices = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(indices))(indices))
+
+
+def spread(builder: Any, value: Any, count: int) -> Any:
+    one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
+    return _pick(builder, one, one, [0] * count)
+
+
+def _filled(kind: Any, number: int) -> Any:
+    return kind([number] * kind.count)
+
+
+def _extreme(builder: Any, sign: str, a: Any, b: Any, signed: bool = True) -> Any:
+    integer = builder.icmp_signed if signed else builder.icmp_unsigned
+    compare = integer if isinstance(a.type.element, ir.IntType) else builder.fcmp_ordered
+    return builder.select(compare(sign, a, b), a, b)
+
+
+@intrinsic
+def load(_: Any, address: Any, dtype: Any) -> Any:
+    return emitted(Vector(dtype.dtype), (types.int64, dtype), lambda b, t, a, _: read(b, t, a))
+
+
+@intrinsic
+def peek(_: Any, address: Any, dtype: Any) -> Any:
+    """Load one number."""
+    return emitted(dtype.dtype, (types.int64, dtype), lambda b, t, a, _: read(b, t, a))
+
+
+@intrinsic
+def store(_: Any, address: Any, value: Any) -> Any:
+    """Store a vector or one number."""
+    return emitted(types.void, (types.int64, value), lambda b, _, a, x: write(b, a, x))
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    return emitted(Vector(value), (value,), lambda b, _, x: spread(b, x, BLOCK))
+
+
+@intrinsic
+def widen(_: Any, unsigned: Any, dtype: Any) -> Any:
+    return emitted(Vector(dtype.dtype), (unsigned, dtype), lambda b, kind, x, _: b.zext(x, kind))
+
+
+@intrinsic
+def as_float(_: Any, whole: Any) -> Any:
+    def emit(builder: Any, kind: Any, x: Any) -> Any:
+        return (builder.sitofp if whole.dtype.signed else builder.uitofp)(x, kind)
+
+    return emitted(Vector(types.float32), (whole,), emit)
+
+
+@intrinsic
+def nearest(_: Any, values: Any) -> Any:
+    """Round to int32, ties to even. The values must fit."""
+    name = f"llvm.lrint.v{BLOCK}i32.v{BLOCK}f32"
+    return emitted(Vector(types.int32), (values,), lambda b, kind, x: _call(b, name, kind, x))
+
+
+@intrinsic
+def narrow(_: Any, whole: Any) -> Any:
+    """Saturate int32 to uint8."""
+
+    def emit(builder: Any, kind: Any, x: Any) -> Any:
+        x = _extreme(builder, ">", x, _filled(x.type, 0))
+        return builder.trunc(_extreme(builder, "<", x, _filled(x.type, 255)), kind)
+
+    return emitted(Vector(types.uint8), (whole,), emit)
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """Where `a` is NaN, the result is `b`."""
+    signed = getattr(a.dtype, "signed", True)
+    return emitted(a, (a, a), lambda builder, _, x, y: _extreme(builder, ">", x, y, signed))
+
+
+@intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Any:
+    signed = getattr(a.dtype, "signed", True)
+    return emitted(a, (a, a), lambda builder, _, x, y: _extreme(builder, "<", x, y, signed))
+
+
+def _overload(symbol: Any, on_integers: str, on_floats: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        name = on_floats if a.dtype == types.float32 else on_integers
+        return emitted(a, (a, a), lambda builder, _, x, y: getattr(builder, name)(x, y))
+
+    @overload(symbol, jit_options={"forceinline": True})
+    def _(a: Any, b: Any) -> Any:
+        def implementation(a: Any, b: Any) -> Any:
+            return apply(a, b)
+
+        return implementation if isinstance(a, Vector) and a == b else None
+
+
+# Integer arithmetic wraps around.
+_overload(operator.add, "add", "fadd")
+_overload(operator.sub, "sub", "fsub")
+_overload(operator.mul, "mul", "fmul")
+_overload(operator.truediv, "sdiv", "fdiv")
+_overload(operator.lshift, "shl", "")
+_overload(operator.rshift, "ashr", "")
+
+
+# What `emit_dot` accumulates in: one register.
+PARTIAL = Vector(types.int16, BLOCK) if TARGET.pair_sums else Vector(types.int32, TARGET.lanes)
+
+
+def emit_dot(builder: Any, partial: Any, codes: Any, weights: Any) -> Any:
+    """Add to each channel's partial sum its four uint8 × int8 products."""
+    count, lanes = 4 * TARGET.lanes, ir.VectorType(I32, TARGET.lanes)
+    if TARGET.dot:
+        operands = (builder.bitcast(x, lanes) for x in (codes, weights))
+        return _call(builder, TARGET.dot, lanes, partial, *operands)
+    codes = builder.bitcast(codes, ir.VectorType(I8, count))
+    if TARGET.pair_sums:
+        terms = [
+            _call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, BLOCK), codes, weights)
+        ]
+    else:
+        words = ir.VectorType(I16, count)
+        products = builder.mul(builder.zext(codes, words), builder.sext(weights, words))
+        quarters = (_pick(builder, products, products, range(k, count, 4)) for k in range(4))
+        terms = [builder.sext(quarter, lanes) for quarter in quarters]
+    for term in terms:
+        partial = builder.add(partial, term)
+    return partial
+
+
+def emit_total(builder: Any, partial: Any) -> Any:
+    """Return a register of partial sums as int32."""
+    if not TARGET.pair_sums:
+        return partial
+    lanes = ir.VectorType(I32, TARGET.lanes)
+    return _call(builder, "llvm.x86.avx2.pmadd.wd", lanes, partial, _filled(partial.type, 1))
+
+
+def emit_weights(builder: Any, address: Any, packed: bool) -> list[Any]:
+    """Load one step's two registers of weights. Packed ones share bytes, and are stored plus 8."""
+    kind = ir.VectorType(I8, 4 * TARGET.lanes)
+    ahead = builder.inttoptr(builder.add(address, I64(2048)), I8.as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+    first = read(builder, kind, address)
+    if not packed:
+        return [first, read(builder, kind, builder.add(address, I64(kind.count)))]
+    halves = builder.and_(first, _filled(kind, 15)), builder.lshr(first, _filled(kind, 4))
+    return [builder.sub(half, _filled(kind, 8)) for half in halves]
+
+
+@intrinsic
+def count_up(_: Any, address: Any, amount: Any) -> Any:
+    """Add to an int64 atomically, and return what it was."""
+
+    def emit(builder: Any, kind: Any, at: Any, x: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(at, kind.as_pointer()), x, "acq_rel")
+
+    return emitted(types.int64, (types.int64, types.int64), emit)
+
+
+@intrinsic
+def counted(_: Any, address: Any) -> Any:
+    """Read an int64 that other threads count up."""
+
+    def emit(builder: Any, kind: Any, at: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(at, kind.as_pointer()), "acquire", 8)
+
+    return emitted(types.int64, (types.int64,), emit)
