@@ -3,6 +3,7 @@
 import os
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -28,8 +29,11 @@ def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
 def write_atomically(path: PathLike, content: bytes) -> None:
     """Replace `path` with `content`. On any failure an existing file stays as it was."""
     target = Path(path).resolve()
-    partial = target.with_name(f".halfbyte-{uuid.uuid4().hex}.partial")
+    stem = f".halfbyte-{zlib.crc32(os.fsencode(target.name)):08x}"
+    partial = target.with_name(f"{stem}-{uuid.uuid4().hex}.partial")
     try:
+        for stale in target.parent.glob(f"{stem}-*.partial"):  # Left by a run that was killed.
+            stale.unlink(missing_ok=True)
         with partial.open("xb") as file:
             file.write(content)
             file.flush()

@@ -10,6 +10,7 @@ import numpy as np
 from halfbyte.errors import HalfbyteError
 
 _EXACT_DB = 200.0
+_MOST_PAIRS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,16 @@ class Scores:
     reference_metric: float | None = None
 
 
-def class_count(outputs: Sequence[np.ndarray]) -> int | None:
+def class_count(outputs: Sequence[np.ndarray], samples: int = 1) -> int | None:
     """Return the number of classes, if the model's one output is a row of scores per sample."""
     scores = outputs[0]
-    if len(outputs) == 1 and scores.ndim > 1 and scores.dtype.kind == "f" and scores.size:
+    if (
+        len(outputs) == 1
+        and scores.ndim > 1
+        and len(scores) == samples
+        and scores.dtype.kind == "f"
+        and scores.size
+    ):
         width = max(scores.shape[1:])
         return width if 1 < width == scores[0].size and scores.shape[1] == width else None
     return None
@@ -66,6 +73,28 @@ def signal_power(size: float, total: float, energy: float) -> float:
     """Return an output's variance from its sums, or its mean square if it is constant."""
     variance = energy - total**2 / max(size, 1)
     return float(variance if variance > 1e-9 * energy else energy) / max(size, 1)
+
+
+def squared_errors(got: np.ndarray, wanted: np.ndarray, samples: int) -> np.ndarray:
+    """Return each sample's squared error.
+
+    An output with no row per sample is a list, as of detections, in any order and of any length.
+    Each of its rows is compared with the nearest row of the other list.
+    """
+    if got.shape[1:] != wanted.shape[1:]:
+        raise HalfbyteError("the two models' outputs differ in shape; check the reference")
+    ours, theirs = (
+        x.reshape(len(x), math.prod(x.shape[1:])).astype(np.float64) for x in (got, wanted)
+    )
+    if len(got) == len(wanted) == samples:
+        return np.square(ours - theirs).sum(1)
+    if len(got) == len(wanted) and samples > 1:
+        return np.full(samples, np.square(ours - theirs).sum() / samples)
+    ours = ours if len(ours) else np.zeros((1, ours.shape[1]))
+    total, squares = 0.0, np.square(ours).sum(1)
+    for rows in np.array_split(theirs, 1 + len(ours) * len(theirs) // _MOST_PAIRS):
+        total += np.square(rows - ours[(squares - 2 * rows @ ours.T).argmin(1)]).sum()
+    return np.full(samples, total / samples)
 
 
 def decibels(noise_share: float) -> float:
@@ -120,7 +149,8 @@ class Tally:
         labels: np.ndarray | None = None,
     ) -> None:
         self._samples += count
-        classes = class_count(outputs)
+        listed = reference is not None and len(reference[0]) != count
+        classes = None if listed else class_count(outputs, count)
         if classes and labels is not None:
             self._classes = classes
             self._labelled.append(np.stack([choices(reference or outputs), labels]))
@@ -129,16 +159,21 @@ class Tally:
                 self._mean("reference_top1", 100.0 * (choices(reference) == labels))
         if reference is None:
             return
-        if len(outputs) != len(reference) or (classes and classes != class_count(reference)):
+        if len(outputs) != len(reference) or (classes and classes != class_count(reference, count)):
             raise HalfbyteError("the two models have different outputs; check the reference")
         if classes:
             probabilities = are_probabilities(reference[0])
             self._mean("kl", divergences(reference[0], outputs[0], probabilities))
             self._mean("agreement", 100.0 * (choices(outputs) == choices(reference)))
         for index, (got, wanted) in enumerate(zip(outputs, reference, strict=True)):
-            if got.shape == wanted.shape and wanted.dtype.kind == "f":
+            if wanted.dtype.kind == "f" and wanted.size:
                 exact = wanted.astype(np.float64)
-                sums = exact.size, exact.sum(), np.square(exact).sum(), np.square(got - exact).sum()
+                sums = (
+                    exact.size,
+                    exact.sum(),
+                    np.square(exact).sum(),
+                    squared_errors(got, exact, count).sum(),
+                )
                 self._outputs[index] += sums
 
     def _mean(self, name: str, values: np.ndarray) -> None:

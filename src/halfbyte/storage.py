@@ -42,6 +42,9 @@ class Shelf:
         return file
 
     def append(self, array: np.ndarray) -> None:
+        if isinstance(array, list):  # An ONNX sequence, which is rare enough to stay in memory.
+            self._items.append(array)
+            return
         if array.nbytes <= self._budget.free or not array.nbytes:
             self._budget.free -= array.nbytes
             self._items.append(array)
@@ -65,7 +68,7 @@ class Shelf:
 
     def __getitem__(self, index: int) -> np.ndarray:
         item = self._items[index]
-        if isinstance(item, np.ndarray):
+        if not isinstance(item, _Spilled):
             return item
         array = np.empty(item.shape, item.dtype)
         with self._lock:

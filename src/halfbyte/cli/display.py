@@ -90,8 +90,21 @@ def summary(facts: Facts) -> None:
         print(f"{_drop(drop)}, with {len(facts['left_wide'])} layers left at 8 bits")
         if drop["points"] + drop["uncertainty"] > facts["max_drop"]:
             print("That interval reaches past --max-drop; more --eval-data would narrow it.")
+    _checks(facts)
     if facts["collapsed"]:
         print("The model has collapsed: its outputs no longer resemble the float model's.")
+
+
+def _checks(facts: Facts) -> None:
+    if times := facts.get("milliseconds"):
+        ratio = times["quantized"] / times["float"]
+        change = f"{ratio:.2f}x SLOWER than float" if ratio > 1 else f"{1 / ratio:.1f}x faster"
+        print(f"In ONNX Runtime: {times['float']:.3g} -> {times['quantized']:.3g} ms, {change}")
+    reasons = facts.get("left_float", {})
+    for reason in dict.fromkeys(reasons.values()):
+        names = [name for name, own in reasons.items() if own == reason]
+        more = f" and {len(names) - 3} more (--json lists them)" if len(names) > 3 else ""
+        print(f"Float ({reason}): {', '.join(names[:3])}{more}")
 
 
 def _drop(drop: Facts) -> str:
@@ -113,6 +126,7 @@ def evolution(facts: Facts) -> None:
     else:
         print(f"Nothing was gained on {where} ({_figures(facts['before'])}): the file is unchanged")
     print(_drop(facts["after"]["drop"]))
+    _checks(facts)
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,5 +1,6 @@
 """From a picture to a model's input."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -103,6 +104,7 @@ class Preprocessing:
         channels, _, _, channels_last = _layout(spec)
         if image.mode.startswith("I"):  # Pillow clips 16-bit grey where it should scale.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = image.convert("RGBA") if image.mode == "P" else image
         image = self._framed(image.convert("RGB" if channels == 3 else "L"), self.size(spec))
         pixels = np.atleast_3d(np.asarray(image))[..., :: -1 if self.bgr else 1]
         if spec.dtype != np.uint8:
@@ -122,6 +124,8 @@ class Preprocessing:
             sides = np.ravel(self.resize).tolist()
             if len(sides) == 1:
                 sides = [side * sides[0] // min(image.size) for side in image.size[::-1]]
+            if sides[0] * sides[1] > MAX_SIDE**2:
+                raise HalfbyteError(f"a picture of {image.size} is too long to resize; remove it")
             image = image.resize((sides[1], sides[0]), method)
         if size is None:
             return image
@@ -148,7 +152,10 @@ def _layout(spec: Input) -> tuple[int, int | None, int | None, bool]:
 def open_image(path: Path) -> Image.Image:
     """Decode a picture the right way up."""
     try:
-        with Image.open(path) as image:
+        # Pillow warns of large pictures, and refuses those of over 179 million pixels.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            if image.mode == "F":
+                raise ValueError("its float pixels have no known range")
             return ImageOps.exif_transpose(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise HalfbyteError(f"cannot read image {path}: {brief(error)}; remove it") from error

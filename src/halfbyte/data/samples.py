@@ -14,6 +14,7 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.runtime import Feeds, Input
 
 LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+MAX_SAMPLE_VALUES = 1 << 26
 _PIXEL_DEPTHS = (1, 3, 4)
 
 
@@ -59,8 +60,21 @@ def _fits(shape: Sequence[int], spec: Input) -> bool:
     return len(shape) == len(spec.shape) - 1 and all(wanted in (got, None) for got, wanted in pairs)
 
 
+def _axes(shape: Sequence[int], spec: Input) -> list[int] | None:
+    """Return the order of axes in which a sample fits: as it is, or with its channels moved."""
+    axes = list(range(len(shape)))
+    orders = [axes, axes[-1:] + axes[:-1], axes[1:] + axes[:1]] if image_layout(spec) else [axes]
+    return next((order for order in orders if _fits([shape[k] for k in order], spec)), None)
+
+
 def _checked(array: np.ndarray, spec: Input) -> np.ndarray:
-    if not _fits(array.shape, spec) or not array.size:
+    if array.size > MAX_SAMPLE_VALUES:
+        raise HalfbyteError(
+            f"a sample of {list(array.shape)} is over the limit of {MAX_SAMPLE_VALUES:,} values; "
+            "use --resize or --crop, or cut it into tiles"
+        )
+    shaped = array[None] if array.ndim == 2 and image_layout(spec) else array  # Grey.
+    if (axes := _axes(shaped.shape, spec)) is None or not array.size:
         raise HalfbyteError(
             f"a sample has shape {list(array.shape)} but the model takes {spec}, batch first; "
             "reshape or transpose the samples"
@@ -68,7 +82,7 @@ def _checked(array: np.ndarray, spec: Input) -> np.ndarray:
     if array.dtype.kind not in ("biuf" if spec.dtype.kind == "f" else "biu"):
         raise HalfbyteError(f"input {spec.name} takes {spec.dtype}, not {array.dtype}; convert it")
     with np.errstate(over="ignore"):
-        array = np.array(array, spec.dtype, order="C")  # A copy: loaders may reuse their buffers.
+        array = np.array(shaped.transpose(axes), spec.dtype, order="C")  # Loaders reuse buffers.
     if not np.isfinite(array).all():
         raise HalfbyteError(f"a sample for {spec.name} holds NaN or infinity; remove or repair it")
     return array
@@ -128,7 +142,7 @@ class ArrayBatch:
         one_picture = (
             self._pixels and len(shape) == 3 and (shape[2] in _PIXEL_DEPTHS or shape[0] == 3)
         )
-        if one_picture or _fits(shape, spec):
+        if one_picture or _axes(shape, spec) is not None:
             self._arrays = [
                 np.array([[x[i] for i in range(x.shape[0])]]) if x.shape else np.reshape(x, 1)
                 for x in self._arrays

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from halfbyte.data.arrays import open_arrays
-from halfbyte.data.folders import find_images, find_labels, is_image
+from halfbyte.data.folders import find_images, is_image
+from halfbyte.data.labels import find_labels
 from halfbyte.data.samples import LABEL_KEYS, ArrayBatch, Sample, as_array, unpack
 from halfbyte.errors import HalfbyteError
 from halfbyte.runtime import Feeds, Input

@@ -17,6 +17,7 @@ from halfbyte.engine.tensors import Coding
 from halfbyte.engine.timing import StepTime, time_steps
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.files import PathLike
+from halfbyte.format.nodes import SEQUENCE_MAKERS
 from halfbyte.format.reader import read
 from halfbyte.model import QuantizedModel, notes_of
 from halfbyte.runtime import Feeds, model_inputs, open_session, read_onnx
@@ -93,7 +94,8 @@ class Engine:
             list(map(Port.of, inputs)),
             list(map(Port.of, proto.graph.output)),
         )
-        if not self.notes or not (TARGET.x86 or everywhere):
+        sequences = any(node.op_type in SEQUENCE_MAKERS for node in proto.graph.node)
+        if not self.notes or sequences or not (TARGET.x86 or everywhere):
             return
         network = read(proto)
         segments = divide(network, everywhere)

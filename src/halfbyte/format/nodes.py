@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert",
+                   "SequenceErase", "SequenceMap")  # fmt: skip
+
 
 def name_of(item: ir.Value | ir.Node | None) -> str:
     return (item.name or "") if item is not None else ""
@@ -107,6 +110,13 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
                 return None
             bounds[index] = float(bound.item())
     return bounds[0], bounds[1]
+
+
+def after_clamp(value: ir.Value) -> ir.Value:
+    """Step over a Relu, or a Clip from zero, that a grid from zero makes needless."""
+    node = sole_consumer(value)
+    bounds = clamp_bounds(node)
+    return node.outputs[0] if node and bounds and bounds[0] == 0 else value
 
 
 def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:

@@ -23,7 +23,7 @@ from halfbyte.format.nodes import (
     sole_consumer,
 )
 from halfbyte.format.packing import Unpacker
-from halfbyte.format.records import DENSE, ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.format.records import DENSE, TRANSPOSED, ActivationGrid, Quantization, QuantizedLayer
 
 
 def read(proto: onnx.ModelProto) -> Quantization:
@@ -35,7 +35,8 @@ def read(proto: onnx.ModelProto) -> Quantization:
         editor, unpacker = Editor(graph), Unpacker(graph)
         name_layers(graph)
         for node in list(graph):
-            if is_op(node, "Conv", "Gemm", "MatMul") and (layer := _read_layer(node, unpacker)):
+            weighted = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+            if weighted and (layer := _read_layer(node, unpacker)):
                 result.layers[name_of(node)] = layer
         RemoveUnusedNodesPass()(model)
         points: dict[ir.Value, ActivationGrid] = {}
@@ -82,6 +83,10 @@ def name_layers(graph: ir.Graph) -> None:
 def _read_layer(node: ir.Node, unpacker: Unpacker) -> QuantizedLayer | None:
     """Return the record of a quantized layer, and cut its weight and bias out of the graph."""
     weight, offset = operand(node, 1), None
+    for op_type in ("Reshape", "Transpose", "Reshape") if is_op(node, "ConvTranspose") else ():
+        if (swap := produced_by(weight, op_type)) is None:
+            return None
+        weight = operand(swap, 0)
     if decoder := produced_by(weight, "DequantizeLinear"):
         if np.any(constant_input(decoder, 2)) or attribute(decoder, "block_size"):
             return None
@@ -99,6 +104,8 @@ def _read_layer(node: ir.Node, unpacker: Unpacker) -> QuantizedLayer | None:
         codes = codes.T
     if is_op(node, "Gemm"):
         node.attributes.add(ir.AttrInt64("transB", 1))
+    elif is_op(node, "ConvTranspose"):
+        node.op_type = TRANSPOSED
     elif is_op(node, "MatMul"):
         node.op_type = DENSE
         total = sole_consumer(node.outputs[0])

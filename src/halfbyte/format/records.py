@@ -9,7 +9,16 @@ import onnx_ir as ir
 # An operator that exists only in memory: y = x·Wᵀ + b on the last axis of an input of any rank.
 # Files hold it as MatMul and Add.
 DENSE = "Dense"
-LAYER_OPERATORS = ("Conv", "Gemm", DENSE)
+# Likewise: a ConvTranspose whose weight has output channels first, as a Conv's does.
+TRANSPOSED = "TransposedConv"
+LAYER_OPERATORS = ("Conv", "Gemm", DENSE, TRANSPOSED)
+
+
+def swap_channels(weight: Any, groups: int) -> Any:
+    """Exchange a weight's first two axes within each group. This undoes itself."""
+    rows, columns, *taps = weight.shape
+    swapped = weight.reshape(groups, rows // groups, columns, *taps).swapaxes(1, 2)
+    return swapped.reshape(groups * columns, rows // groups, *taps)
 
 
 @dataclass(frozen=True)

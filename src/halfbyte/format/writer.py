@@ -1,5 +1,7 @@
 """Write records as standard ONNX, in the forms that get integer kernels."""
 
+import math
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -8,6 +10,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNod
 from halfbyte.format import metadata, packing
 from halfbyte.format.nodes import (
     Editor,
+    attribute,
     clamp_bounds,
     constant,
     is_op,
@@ -18,7 +21,14 @@ from halfbyte.format.nodes import (
     set_inputs,
     sole_consumer,
 )
-from halfbyte.format.records import DENSE, ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.format.records import (
+    DENSE,
+    TRANSPOSED,
+    ActivationGrid,
+    Quantization,
+    QuantizedLayer,
+    swap_channels,
+)
 
 OPSET = 21  # The first with int4.
 
@@ -42,6 +52,8 @@ def write(quantization: Quantization, packed: bool = True) -> onnx.ModelProto:
     for node in list(graph):
         if is_op(node, DENSE):
             _expand_dense(editor, node)
+        elif is_op(node, TRANSPOSED):
+            _expand_transposed(editor, node, layers.get(name_of(node)))
     graph.sort()
     RemoveUnusedNodesPass()(model)
     for node in list(graph):
@@ -152,6 +164,20 @@ def _expand_dense(editor: Editor, node: ir.Node) -> None:
     redirect(node.outputs[0], total.outputs[0], but=total)
 
 
+def _expand_transposed(editor: Editor, node: ir.Node, layer: QuantizedLayer | None) -> None:
+    node.op_type, groups = "ConvTranspose", attribute(node, "group", 1)
+    if layer is None:
+        swapped = swap_channels(constant(node.inputs[1]), groups)
+        weight = editor.constant(np.ascontiguousarray(swapped))
+    else:
+        outputs, inputs, *taps = layer.codes.shape
+        shapes = [groups, -1, inputs, math.prod(taps)], [groups * inputs, outputs // groups, *taps]
+        by_group, final = (editor.shared_constant(np.array(x, np.int64)) for x in shapes)
+        weight = editor.op("Reshape", node.inputs[1], by_group)
+        weight = editor.op("Reshape", editor.op("Transpose", weight, perm=[0, 2, 1, 3]), final)
+    node.replace_input_with(1, weight)
+
+
 def _keep_float_weights(editor: Editor, node: ir.Node) -> None:
     """Stop ONNX Runtime from rounding float weights to int8 at load.
 
@@ -182,4 +208,7 @@ def _shorten(model: ir.Model) -> None:
     taken = set(ir.convenience.create_value_mapping(graph)) - {value.name for value in inner}
     short = (np.base_repr(number, 36) for number in range(len(inner) + len(taken)))
     names = [name for name in short if name not in taken]
+    for value in graph.initializers.values():  # Renaming would write through to a shared tensor.
+        assert value.const_value is not None
+        value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
     ir.convenience.rename_values(inner, names[: len(inner)])

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import name_of, reads
+from halfbyte.format.nodes import SEQUENCE_MAKERS, is_op, name_of, reads
 from halfbyte.graph.operators import OPERATORS, channels_last
 from halfbyte.runtime import open_session
 
@@ -18,8 +18,23 @@ Tensors = dict[str, Tensor]
 Hook = Callable[[str, Tensor], Tensor]
 
 
-def as_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> Tensor:
+def as_tensor(array: Any, device: torch.device | str = "cpu") -> Any:
+    """Return an array as a tensor. ONNX's sequences stay lists of arrays."""
+    if isinstance(array, list):
+        return array
     return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+
+
+def as_numpy(tensor: Any) -> Any:
+    return tensor if isinstance(tensor, list) else tensor.numpy(force=True)
+
+
+def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+    helper = onnx.helper
+    if isinstance(value, list):
+        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype("f4"))
+        return helper.make_tensor_sequence_value_info(name, kind, None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
 
 
 class Executor:
@@ -73,21 +88,18 @@ class Executor:
             if result is not None:
                 return [result] if isinstance(result, Tensor) else result
         inputs = [fetch(value) for value in reads(node)]
+        if is_op(node, *SEQUENCE_MAKERS) or any(isinstance(x, list) for x in inputs):
+            return self._run_in_runtime(node, inputs)
         return _Opaque.apply(lambda: self._run_in_runtime(node, inputs), *inputs)
 
     def _run_in_runtime(self, node: ir.Node, inputs: list[Tensor]) -> list[Tensor]:
-        feeds = {name_of(v): x.numpy(force=True) for v, x in zip(reads(node), inputs, strict=True)}
+        feeds = {name_of(v): as_numpy(x) for v, x in zip(reads(node), inputs, strict=True)}
         if node not in self._sessions:
             helper = onnx.helper
             graph = helper.make_graph(
                 [ir.to_proto(node)],
                 "node",
-                [
-                    helper.make_tensor_value_info(
-                        name, helper.np_dtype_to_tensor_dtype(x.dtype), None
-                    )
-                    for name, x in feeds.items()
-                ],
+                [_declared(name, x) for name, x in feeds.items()],
                 [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name],
             )
             opsets = [helper.make_opsetid(*entry) for entry in self.model.opset_imports.items()]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.format.nodes import attribute, constant, name_of, operand, padding, window
-from halfbyte.format.records import DENSE
+from halfbyte.format.records import DENSE, TRANSPOSED
 from halfbyte.graph.operators import pad
 
 
@@ -66,10 +66,14 @@ class Layer:
         return self.weight.shape[2:]
 
     @property
+    def transposed(self) -> bool:
+        return self.node.op_type == TRANSPOSED
+
+    @property
     def suits_winograd(self) -> bool:
         """Whether this is a dense 3×3 convolution of stride 1."""
         steps = window(self.node, "strides", 2) + window(self.node, "dilations", 2)
-        return self.kernel == (3, 3) and self.groups == 1 and max(steps) == 1
+        return self.kernel == (3, 3) and self.groups == max(steps) == 1 and not self.transposed
 
     def keeps_size(self, shape: tuple[int, ...]) -> bool:
         """Say whether the layer `suits_winograd` and pads an input of this shape by one."""
@@ -98,21 +102,42 @@ class Layer:
         """Return the input under the given rows of the output, as [groups, rows, inputs]."""
         if not self.kernel:
             return as_rows(x, self.axis)[positions][None]
-        rank = len(self.kernel)
-        pairs = padding(self.node, x.shape[2:], self.kernel)
-        x = x.movedim(1, -1)
-        if any(map(any, pairs)):
-            x = pad(x, [*pairs, (0, 0)], fill)
-        # Number the padded positions, then slide the window over the numbers.
-        index = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(x.shape[:-1])
-        strides, dilations = (
-            window(self.node, "strides", rank),
-            window(self.node, "dilations", rank),
+        x, windows = self._windows(x, fill)
+        taps = windows[torch.unravel_index(positions, windows.shape[: len(self.kernel) + 1])]
+        picked = x.index_select(
+            0, taps.flatten(1).flip(1).ravel() if self.transposed else taps.ravel()
         )
-        for axis, size in enumerate(self.kernel):
-            span = (size - 1) * dilations[axis] + 1
-            index = index.unfold(axis + 1, span, strides[axis])[..., :: dilations[axis]]
-        taps = index[torch.unravel_index(positions, index.shape[: rank + 1])].ravel()
-        picked = x.reshape(-1, x.shape[-1]).index_select(0, taps)
         by_group = picked.view(len(positions), math.prod(self.kernel), self.groups, -1)
         return by_group.permute(2, 0, 1, 3).reshape(self.groups, len(positions), self.fan_in)
+
+    def output_rows(self, x: Tensor) -> int:
+        """Return how many positions the output has for this input."""
+        if not self.kernel:
+            return math.prod(x.shape[:-1])
+        return math.prod(self._windows(x[:, :0], 0)[1].shape[: len(self.kernel) + 1])
+
+    def _windows(self, x: Tensor, fill: float) -> tuple[Tensor, Tensor]:
+        """Return the input's rows after one of padding, and the row under each output's taps.
+
+        A ConvTranspose is a convolution, with its taps reversed, of an input spread out by its
+        strides.
+        """
+        rank, places = len(self.kernel), (len(x), *x.shape[2:])
+        strides, dilations = (window(self.node, name, rank) for name in ("strides", "dilations"))
+        spans = [(size - 1) * step + 1 for size, step in zip(self.kernel, dilations, strict=True)]
+        pairs = padding(self.node, x.shape[2:], self.kernel)
+        rows = x.movedim(1, -1).flatten(0, -2)
+        index = torch.arange(1, len(rows) + 1, device=x.device).view(places)
+        if self.transposed:
+            sides = [(n - 1) * stride + 1 for n, stride in zip(places[1:], strides, strict=True)]
+            spread = index.new_zeros(len(x), *sides)
+            spread[:, *(slice(None, None, stride) for stride in strides)] = index
+            ends = zip(
+                spans, pairs, attribute(self.node, "output_padding", [0] * rank), strict=True
+            )
+            pairs = [(n - 1 - before, n - 1 - after + more) for n, (before, after), more in ends]
+            index, strides = spread, [1] * rank
+        index = pad(index, pairs)
+        for axis in range(rank):
+            index = index.unfold(axis + 1, spans[axis], strides[axis])[..., :: dilations[axis]]
+        return torch.cat([rows.new_full((1, rows.shape[1]), fill), rows]), index

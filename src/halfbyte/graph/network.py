@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 
 from halfbyte.errors import HalfbyteError, brief
-from halfbyte.format.nodes import Editor, ancestors, attribute, constant, is_op, name_of, reads
+from halfbyte.format.nodes import (
+    Editor,
+    after_clamp,
+    ancestors,
+    attribute,
+    constant,
+    is_op,
+    name_of,
+    reads,
+)
 from halfbyte.graph.executor import Executor, Tensors, as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.tidy import is_layer, tidy
@@ -19,6 +28,7 @@ from halfbyte.runtime import Feeds, fill_batch, model_inputs
 # Batches are as long as keeps their largest tensor within this, and so within the cache.
 _BATCH_BYTES = 28 << 20
 _LONGEST_BATCH = 64
+_SELECTIONS = ("NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique", "ArgMax", "ArgMin")
 
 
 class Network:
@@ -31,13 +41,18 @@ class Network:
         self.layers = [Layer(node) for node in self.graph if is_layer(node)]
         if not self.layers:
             raise HalfbyteError(
-                "the model has no Conv, Gemm or MatMul with constant float32 weights, so there is "
-                "nothing to quantize; export it in float32 with its weights included"
+                "the model has no Conv, Gemm or MatMul with constant float weights outside If and "
+                "Loop bodies, so there is nothing to quantize; export it with its weights included"
             )
         for layer in self.layers:
             if not (np.isfinite(layer.weight).all() and np.isfinite(layer.bias).all()):
                 raise HalfbyteError(f"layer {layer.name} has NaN or infinite weights; repair it")
         self.outputs = [name_of(value) for value in self.graph.outputs]
+        # After a selection, as of boxes, a quantized model's rows are no longer the float model's.
+        choices = [
+            value for node in self.graph if is_op(node, *_SELECTIONS) for value in node.outputs
+        ]
+        self.after_selection = set(self._descendants(choices)) | {x.producer() for x in choices}
         self.shapes: dict[str, tuple[int, ...]] = {}
 
         declared = model_inputs(proto)[0].shape[0]
@@ -48,8 +63,8 @@ class Network:
             result = Executor(self.model, device).run(trial, self.outputs, self._record_shape)
         except (RuntimeError, TypeError, AttributeError) as error:
             raise HalfbyteError(
-                f"cannot run the model in pieces: {brief(error)}; export it with only numeric "
-                "tensors between its operators"
+                f"cannot run the model in pieces: {brief(error)}; export it with only numbers "
+                "between its operators"
             ) from error
         self.fixed_batch = None if self._free_batch(trial, result) else declared or 1
         largest = 4 * max(map(math.prod, self.shapes.values())) // (declared or 1)
@@ -59,7 +74,7 @@ class Network:
         return {name: as_tensor(array, self.device) for name, array in feeds.items()}
 
     def _record_shape(self, name: str, tensor: Tensor) -> Tensor:
-        if tensor.dtype == torch.float32:
+        if isinstance(tensor, Tensor) and tensor.dtype == torch.float32:
             self.shapes[name] = tuple(tensor.shape)
         return tensor
 
@@ -97,6 +112,18 @@ class Network:
             for layer in self.layers
             if layer.node not in inner or layer.node not in later
         }
+
+    def steady_outputs(self, also_selected: bool = False) -> list[str]:
+        """Return the values to compare with float: the outputs, or if one comes after a selection,
+        the last layers before any. `also_selected` adds the last layers of all."""
+        if not any(value.producer() in self.after_selection for value in self.graph.outputs):
+            return self.outputs
+        steady = [layer for layer in self.layers if layer.node not in self.after_selection]
+        names: list[str] = []
+        for layers in (steady, self.layers)[: 1 + also_selected]:
+            inner = ancestors(layer.input for layer in layers)
+            names += [name_of(after_clamp(x.output)) for x in layers if x.node not in inner]
+        return list(dict.fromkeys(names)) or self.outputs
 
     def _descendants(self, sources: Sequence[ir.Value]) -> Iterator[ir.Node]:
         reached = set(sources)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from halfbyte.format.nodes import attribute, padding, window
-from halfbyte.format.records import DENSE
+from halfbyte.format.records import DENSE, TRANSPOSED, swap_channels
 from halfbyte.grid import Grid
 
 
@@ -34,6 +34,39 @@ def _conv(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
     sides = [before for before, _ in pairs]
     groups = attribute(node, "group", 1)
     return convolve(channels_last(x), weight, bias, strides, sides, dilations, groups)
+
+
+def _transposed(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    rank, groups = weight.ndim - 2, attribute(node, "group", 1)
+    strides, dilations = window(node, "strides", rank), window(node, "dilations", rank)
+    convolve = getattr(functional, f"conv_transpose{rank}d")
+    whole = convolve(x, swap_channels(weight, groups), None, strides, 0, 0, groups, dilations)
+    extras = attribute(node, "output_padding", [0] * rank)
+    pairs = zip(padding(node, x.shape[2:], weight.shape[2:]), extras, strict=True)
+    cropped = pad(whole, [(-before, extra - after) for (before, after), extra in pairs])
+    return cropped + bias.view(-1, *[1] * rank)
+
+
+def _cast(node: ir.Node, x: Tensor) -> Tensor | None:
+    wanted = {ir.DataType.FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16}
+    return x.to(wanted[to]).view_as(x) if (to := attribute(node, "to")) in wanted else None
+
+
+def _resize(node: ir.Node, x: Tensor, *terms: Tensor | None) -> Tensor | None:
+    """Only the usual upsampling: repeating each position a whole number of times."""
+    scales = terms[1].tolist() if len(terms) > 1 and terms[1] is not None else []
+    plain = {
+        "mode": "nearest",
+        "coordinate_transformation_mode": "asymmetric",
+        "nearest_mode": "floor",
+    }
+    if any(attribute(node, name) != wanted for name, wanted in plain.items()):
+        return None
+    if len(scales) != x.ndim or not all(scale.is_integer() for scale in scales):
+        return None
+    for axis, scale in enumerate(scales):
+        x = x.repeat_interleave(int(scale), axis) if scale > 1 else x
+    return x.view_as(x)
 
 
 def _pool(node: ir.Node, x: Tensor) -> Tensor | None:
@@ -144,6 +177,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda node, a, b: a + b,
     "AveragePool": _pool,
     "BatchNormalization": _batch_norm,
+    "Cast": _cast,
     "Clip": _clip,
     "Concat": lambda node, *parts: torch.cat(parts, attribute(node, "axis")),
     "Conv": _conv,
@@ -169,6 +203,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceMean": _mean,
     "Relu": lambda node, x: x.relu(),
     "Reshape": _reshape,
+    "Resize": _resize,
     "Sigmoid": lambda node, x: x.sigmoid(),
     "Slice": _slice,
     "Softmax": lambda node, x: x.softmax(attribute(node, "axis", -1)),
@@ -177,5 +212,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Sub": lambda node, a, b: a - b,
     "Tanh": lambda node, x: x.tanh(),
     "Transpose": lambda node, x: x.permute(attribute(node, "perm", [*range(x.ndim)][::-1])),
+    TRANSPOSED: _transposed,
     "Unsqueeze": _unsqueeze,
 }

@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from halfbyte.format.nodes import (
     Editor,
+    after_clamp,
     ancestors,
     attribute,
-    clamp_bounds,
     is_op,
     name_of,
     sole_consumer,
@@ -46,13 +46,6 @@ class Point:
         return value
 
 
-def after_clamp(value: ir.Value) -> ir.Value:
-    """Step over a Relu, or a Clip from zero, that a grid from zero makes needless."""
-    node = sole_consumer(value)
-    bounds = clamp_bounds(node)
-    return node.outputs[0] if node and bounds and bounds[0] == 0 else value
-
-
 def _selects(node: ir.Node) -> bool:
     nearest = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
     return nearest or is_op(node, *_SELECTING)
@@ -82,7 +75,7 @@ def place_for_integer_kernels(
         return sole and all(width == bits for width in widths)
 
     for node in list(graph):
-        if layer := by_node.get(node):
+        if (layer := by_node.get(node)) and not layer.transposed:  # That has no integer kernel.
             source, bits = layer.input, input_bits[layer.name]
             if source not in point_of or (bits < 8 and not is_private(source, bits)):
                 if (source, bits) not in copies:

@@ -40,11 +40,13 @@ def guess_inputs(module: nn.Module, arrays: Sequence[Any], size: Any) -> list[In
         required = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
         names = [p.name for p in required] if len(required) > 1 else ["input"]
         batched = int(rank is None or len(arrays[0].shape) >= rank)
+        shapes = [tuple(x.shape[batched:]) for x in arrays]
+        channels = getattr(first, "in_channels", None)
+        if rank == 4 and len(shapes[0]) == 3 and shapes[0][0] != channels == shapes[0][2] in (1, 3):
+            shapes[0] = (channels, *shapes[0][:2])
         return [
-            Input(
-                name, np.dtype("f4") if x.dtype.kind == "f" else x.dtype, (None, *x.shape[batched:])
-            )
-            for name, x in zip(names, arrays, strict=False)
+            Input(name, np.dtype("f4") if x.dtype.kind == "f" else x.dtype, (None, *shape))
+            for name, x, shape in zip(names, arrays, shapes, strict=False)
         ]
     if size is None and arrays:  # Pixels keep their size.
         size = [side for side in arrays[0].shape if side > 4][-2:]

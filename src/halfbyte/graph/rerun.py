@@ -11,7 +11,7 @@ from halfbyte.engine.lowering import WeightCache
 from halfbyte.engine.operations import divide
 from halfbyte.engine.runners import KernelRunner
 from halfbyte.engine.target import TARGET
-from halfbyte.format.nodes import name_of, reads
+from halfbyte.format.nodes import SEQUENCE_MAKERS, is_op, name_of, reads
 from halfbyte.format.pieces import Layout, cut
 from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.format.writer import write
@@ -58,6 +58,11 @@ class Rerunner:
         self._outputs = [name_of(value) for value in network.model.graph.outputs]
         scalar = (name for name, grid in network.activations.items() if grid.per_tensor)
         self._coded = set(scalar) - set(self._outputs)
+        self._sequences = [
+            (place, max(self._places.get(name_of(x), len(self._nodes)) for x in readers))
+            for place, node in enumerate(self._nodes)
+            if is_op(node, *SEQUENCE_MAKERS) and (readers := node.outputs[0].consumers())
+        ]
         self._weights: WeightCache = {}
         self.rewind()
 
@@ -94,6 +99,11 @@ class Rerunner:
             pool.shutdown(cancel_futures=True)
 
     def _advance(self, place: int) -> None:
+        # A piece's inputs are tensors, so the cut moves to before any sequence that crosses it.
+        while place and (
+            starts := [first for first, last in self._sequences if first < place <= last]
+        ):
+            place = min(starts)
         if place < self._place:
             self.rewind()
         later = {name_of(value) for node in self._nodes[place:] for value in reads(node)}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halfbyte.format.nodes import ancestors, name_of, reads
 from halfbyte.format.records import ActivationGrid, Quantization
-from halfbyte.graph.executor import Executor, Tensors, as_tensor
+from halfbyte.graph.executor import Executor, Tensors, as_numpy, as_tensor
 from halfbyte.graph.operators import channels_last
 from halfbyte.grid import Grid
 from halfbyte.runtime import Feeds
@@ -42,7 +42,7 @@ class Simulation:
         names = [name_of(value) for value in self.graph.outputs]
         tensors = {name: as_tensor(array, self.device) for name, array in feeds.items()}
         outputs = self.run_nodes(tensors, names, list(self.graph))
-        return [outputs[name].numpy(force=True) for name in names]
+        return [as_numpy(outputs[name]) for name in names]
 
     def run_nodes(self, feeds: Tensors, wanted: list[str], nodes: list[ir.Node]) -> Tensors:
         for node in nodes:
@@ -59,14 +59,16 @@ class Simulation:
         return channels_last(as_tensor(layer.weight(), self.device)), as_tensor(bias, self.device)
 
     def _snap(self, name: str, tensor: Tensor) -> Tensor:
-        grid = self.grid(name, tensor.ndim)
+        grid = self.grid(name, tensor)
         return grid.snap(tensor) if grid else tensor
 
-    def grid(self, name: str, rank: int) -> Grid | None:
+    def grid(self, name: str, tensor: Tensor) -> Grid | None:
         """Return a value's grid, shaped to broadcast against it."""
         if (grid := self._grids.get(name)) is None or not grid.scale.ndim:
             return grid
-        return Grid(*(x.reshape(-1, *[1] * (rank - 2)) for x in (grid.scale, grid.low, grid.high)))
+        return Grid(
+            *(x.reshape(-1, *[1] * (tensor.ndim - 2)) for x in (grid.scale, grid.low, grid.high))
+        )
 
 
 class Frontier:
@@ -100,12 +102,12 @@ class Frontier:
             yield as_tensor(stored, device) if as_stored else self._decode(name_of(target), stored)
 
     def _encode(self, name: str, tensor: Tensor) -> np.ndarray:
-        if grid := self._simulation.grid(name, tensor.ndim):
+        if grid := self._simulation.grid(name, tensor):
             tensor = grid.steps(tensor).sub_(grid.low).to(torch.uint8)
-        return tensor.numpy(force=True)
+        return as_numpy(tensor)
 
     def _decode(self, name: str, array: np.ndarray) -> Tensor:
         tensor = as_tensor(array, self._simulation.device)
-        if grid := self._simulation.grid(name, tensor.ndim):
+        if grid := self._simulation.grid(name, tensor):
             return tensor.float().add_(grid.low).mul_(grid.scale)
         return tensor

@@ -13,6 +13,7 @@ from onnx_ir.passes import common as passes
 from onnxscript.optimizer import fold_constants
 
 from halfbyte.errors import HalfbyteError, brief
+from halfbyte.format.metadata import NOTES_KEY
 from halfbyte.format.nodes import (
     Editor,
     attribute,
@@ -23,10 +24,12 @@ from halfbyte.format.nodes import (
     redirect,
     set_inputs,
     sole_consumer,
+    window,
 )
 from halfbyte.format.reader import name_layers
-from halfbyte.format.records import DENSE, LAYER_OPERATORS
+from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
 from halfbyte.format.writer import OPSET
+from halfbyte.graph.precision import widen_float16
 from halfbyte.runtime import MAX_MODEL_BYTES
 
 _QUANTIZED = {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
@@ -36,12 +39,14 @@ logging.getLogger("onnxscript").setLevel(logging.ERROR)  # It warns of every fol
 
 def tidy(proto: onnx.ModelProto) -> ir.Model:
     """Return an equivalent model with constants, BatchNorm and biases folded into its layers."""
-    if any(node.op_type in _QUANTIZED for node in proto.graph.node):
-        raise HalfbyteError("the model is already quantized; start from the float model")
+    ours = any(entry.key == NOTES_KEY for entry in proto.metadata_props)
+    if ours or any(node.op_type in _QUANTIZED for node in proto.graph.node):
+        raise HalfbyteError("the model is already quantized; give the float model, or use evolve")
     model = ir.from_proto(proto)
     model.ir_version = max(model.ir_version, 10)
     passes.RemoveInitializersFromInputsPass()(model)
     passes.InlinePass()(model)
+    widen_float16(model)
     model = _upgraded(model)
     name_layers(model.graph)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
@@ -121,13 +126,18 @@ def _upgraded(model: ir.Model) -> ir.Model:
 
 
 def _canonicalize_layer(editor: Editor, node: ir.Node) -> bool:
-    if not is_op(node, "Conv", "Gemm", "MatMul") or constant(node.inputs[0]) is not None:
+    weighted = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+    if not weighted or constant(node.inputs[0]) is not None:
         return False
     weight, bias = constant(node.inputs[1]), constant_input(node, 2)
     varying_bias = bias is None and any(value is not None for value in node.inputs[2:])
     if weight is None or weight.dtype != np.float32 or varying_bias:
         return False
-    if not is_op(node, "Conv"):
+    if is_op(node, "ConvTranspose"):
+        if not _state_padding(node, weight.shape[2:]):
+            return False
+        node.op_type, weight = TRANSPOSED, swap_channels(weight, attribute(node, "group", 1))
+    elif not is_op(node, "Conv"):
         if weight.ndim != 2 or attribute(node, "transA") or np.ndim(np.squeeze(bias)) > 1:  # type: ignore[arg-type]
             return False
         weight = weight if attribute(node, "transB") else weight.T
@@ -141,6 +151,28 @@ def _canonicalize_layer(editor: Editor, node: ir.Node) -> bool:
         if flat:
             node.attributes.add(ir.AttrInt64("transB", 1))
     _set_parameters(editor, node, weight, np.float32(0) if bias is None else bias)
+    return True
+
+
+def _state_padding(node: ir.Node, kernel: tuple[int, ...]) -> bool:
+    """Replace a ConvTranspose's `auto_pad` or `output_shape` by `pads`, if they allow that."""
+    rank, mode = len(kernel), attribute(node, "auto_pad", "NOTSET")
+    strides, dilations = (np.array(window(node, x, rank)) for x in ("strides", "dilations"))
+    extra = np.array(attribute(node, "output_padding", [0] * rank))
+    total = extra + (np.array(kernel) - 1) * dilations + 1 - strides
+    if wanted := attribute(node, "output_shape"):
+        shape = operand(node, 0).shape
+        if shape is None or not all(isinstance(size, int) for size in shape[2:]):
+            return False
+        total += strides * np.array(shape[2:]) - wanted[-rank:]
+    elif not mode.startswith("SAME"):
+        return True
+    if total.min() < 0:
+        return False
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    node.attributes.pop("auto_pad", None)
+    node.attributes.pop("output_shape", None)
+    node.attributes.add(ir.AttrInt64s("pads", [*before.tolist(), *(total - before).tolist()]))
     return True
 
 

@@ -21,6 +21,7 @@ from halfbyte.workflows.conventions import measure_convention
 
 MEMORY_BUDGET = 512 << 20
 _TRIAL_PICTURES = 32
+_TOPPED_UP_VALUES = 256 * 3 * 320 * 320
 _VIEWS = 8  # More views of one picture teach less than a synthetic picture does.
 
 log = logging.getLogger("halfbyte")
@@ -135,6 +136,8 @@ def gather(
     real = len(fitted) if data is not None else 0
 
     # Colour pictures may be mirrored and zoomed; a one-channel array may be a spectrogram.
+    values = sum(array.size for array in samples[0].values())
+    count = min(count, -(-_TOPPED_UP_VALUES // values))  # Large pictures have positions enough.
     if wanted.top_up and layout and layout[0] == 3 and 0 < real < count:
         start, name = len(samples), inputs[0].name
         pictures = [samples[index][name] for index in fitted[: count // _VIEWS + 1]]

@@ -113,6 +113,7 @@ def evolve(
         from halfbyte.workflows.verification import write_checked
 
     content = source.proto.SerializeToString()
+    checks: dict[str, Any] = {}
     cluster = connected(ray, threads) if ray else nullcontext()
     with torch_settings(device, threads) as place, cluster as connection:
         network = Network(original.proto, calibration.samples[0], place)
@@ -159,8 +160,8 @@ def evolve(
         if gained:
             indices = calibration.held_out or calibration.fitted_originals
             kind = "held-back samples" if run.guarded else "fitted samples"
-            content = write_checked(coach.network(state.layers), job, judge, indices, kind)
-    findings = {
+            content, checks = write_checked(coach.network(state.layers), job, judge, indices, kind)
+    findings = checks | {
         "gained": gained,
         "stopped": stopped,
         "steps": state.step,

@@ -17,6 +17,7 @@ from halfbyte.metrics import (
     decibels,
     divergences,
     signal_power,
+    squared_errors,
 )
 from halfbyte.runtime import Session, batch_length, fill_batch
 from halfbyte.storage import Budget, FeedShelf
@@ -42,6 +43,7 @@ class Key:
 
     answers: FeedShelf
     counts: list[int]
+    size: int
     right: list[np.ndarray] | None
     probabilities: bool
     powers: list[float]
@@ -55,9 +57,10 @@ class Key:
     def mark(self, batch: int, outputs: Sequence[np.ndarray]) -> Marks:
         wanted, count = list(self.answers[batch].values()), self.counts[batch]
         # A model whose batch size is fixed has also run on fillers.
-        pairs = zip(outputs, wanted, strict=True)
-        got = [x[:count] if len(y) == count > 0 and x.shape[1:] == y.shape[1:] else x
-               for x, y in pairs]  # fmt: skip
+        got = [
+            x[:count] if len(x) == self.size and len(y) == count else x
+            for x, y in zip(outputs, wanted, strict=True)
+        ]
         if self.right is not None:
             distance = divergences(wanted[0], got[0], self.probabilities)
             points = 100.0 * (choices(got) == self.right[batch])
@@ -72,10 +75,7 @@ class Key:
 
 def _noise(got: np.ndarray, wanted: np.ndarray, power: float, count: int) -> np.ndarray:
     """Return each sample's squared error as a share of the output's variance."""
-    if got.shape != wanted.shape or not got.size:  # Lists of detections may differ in length.
-        return np.full(count, float(got.shape != wanted.shape))
-    shares = np.square(got.astype(np.float64) - wanted) / power
-    return shares.reshape(count if len(got) == count else 1, -1).mean(1) * np.ones(count)
+    return squared_errors(got, wanted, count) * count / (power * max(wanted.size, 1))
 
 
 @dataclass(frozen=True)
@@ -131,9 +131,10 @@ class Exam:
             self.batches.extend([fill_batch(feeds, size) if fixed else feeds])
             answers.extend([{str(k): y for k, y in enumerate(outputs)}])
             sums = sums + np.array([_sums(y) for y in outputs])
-            if classes := class_count(outputs):
+            if classes := class_count(outputs, counts[-1]):
                 probabilities &= are_probabilities(outputs[0])
                 guesses.append(choices(outputs))
+        classes = classes if len(guesses) == len(counts) else None
         labels = calibration.labels(indices, classes) if labelled else None
         right = guesses if classes else None
         if classes and labels is not None and not metric:
@@ -144,7 +145,7 @@ class Exam:
             "agreement" if labels is None else "top-1"
         )  # fmt: skip
         powers = [signal_power(*row) for row in np.atleast_2d(sums)]
-        self.key = Key(answers, counts, right, probabilities, powers, metric is not None)
+        self.key = Key(answers, counts, size, right, probabilities, powers, metric is not None)
         self._calibration, self._indices, self._labels = calibration, list(indices), labels
 
     @property

@@ -19,12 +19,13 @@ def export(model: Any, path: PathLike | None = None) -> QuantizedModel:
     records = read(source.proto)
     if not records.notes:
         raise HalfbyteError("the model was not written by halfbyte; pass it to quantize first")
-    if not all(layer.integer for layer in records.layers.values()):
+    integer = {name: layer for name, layer in records.layers.items() if layer.integer}
+    if not integer:
         raise HalfbyteError(
             "the model's grids have no int8 QDQ form; quantize with --method auto or nearest and "
             "--activations 8 or fewer"
         )
-    records.layers = {name: x.with_positive_scales() for name, x in records.layers.items()}
+    records.layers |= {name: layer.with_positive_scales() for name, layer in integer.items()}
     plain = lowest_opset(write(records, packed=False))
     exported = QuantizedModel(plain.SerializeToString(), source.files)
     open_session(exported.content, 1)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.format.nodes import is_op, name_of
 from halfbyte.format.reader import name_layers, read
-from halfbyte.format.records import LAYER_OPERATORS, Quantization
+from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, Quantization
 from halfbyte.runtime import integer_kernels
 from halfbyte.workflows.sources import open_model
 
@@ -63,5 +63,5 @@ def _describe(node: ir.Node, records: Quantization, fused: set[str]) -> LayerInf
         shape, bits, size = tuple(tensor.shape.numpy()), tensor.dtype.bitwidth, tensor.nbytes
     grid = records.activations.get(name_of(node.inputs[0]))
     input_bits = 32.0 if grid is None else float(np.mean(grid.bits))
-    operator = node.op_type.replace("Dense", "MatMul")
+    operator = {DENSE: "MatMul", TRANSPOSED: "ConvTranspose"}.get(node.op_type, node.op_type)
     return LayerInfo(name, operator, shape, bits, input_bits, size, name in fused)

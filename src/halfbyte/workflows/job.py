@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from halfbyte.errors import HalfbyteError, brief
-from halfbyte.format.records import ActivationGrid, QuantizedLayer
+from halfbyte.format.nodes import after_clamp, name_of
+from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.graph.executor import as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
@@ -87,6 +88,13 @@ class Job:
             return []
         bits = {name: width.activations for name, width in self.widths.items()}
         return place_for_integer_kernels(self.network, self.layers, bits)
+
+
+def integer_input(result: Quantization, layer: Layer) -> ActivationGrid | None:
+    """Return the grid of the layer's input, if the layer gets an integer kernel."""
+    coded = name_of(after_clamp(layer.output)) in result.activations
+    suits = not layer.transposed and (coded or layer.node.op_type != "Conv")
+    return result.activations.get(name_of(layer.input)) if suits else None
 
 
 def least_scale(bias: Tensor, input_grid: ActivationGrid | None) -> Tensor:

@@ -66,12 +66,13 @@ def observe(
     and measure sensitivities on the first samples."""
     observer = _Observer(job, watched, target_rows or {})
     executor, seen = Executor(job.network.model, job.network.device), 0
+    wanted = job.network.steady_outputs(also_selected=True)
     for feeds in job.progress(job.batches(), "Running the float model", job.batch_count):
         probing = bool(target_rows) and seen < _PROBED_SAMPLES
         observer.start_batch(batch_length(feeds), probing)
         with torch.set_grad_enabled(probing):
             inputs = {name: observer.see(name, x) for name, x in job.network.tensors(feeds).items()}
-            outputs = executor.run(inputs, job.network.outputs, observer.see)
+            outputs = executor.run(inputs, wanted, observer.see)
             if probing:
                 observer.probe(outputs.values())
         seen += batch_length(feeds)
@@ -89,7 +90,8 @@ class _Seen:
     energy: Tensor | None = None
 
     def summary(self, name: str, bounds: tuple[float, float]) -> Summary:
-        assert self.extremes is not None
+        if self.extremes is None:
+            raise HalfbyteError(f"{name} is empty on every sample; give samples with more in them")
         if not self.extremes.isfinite().all():
             raise HalfbyteError(
                 f"the float model gives NaN or infinity at {name}; check the samples' range"
@@ -120,6 +122,8 @@ class _Observer:
         self._share, self._probing = length / self._total, probing
 
     def see(self, name: str, tensor: Tensor) -> Tensor:
+        if name not in self._watched and name not in self._layers:
+            return tensor
         value = tensor.detach()
         if name in self._watched:
             self._summarise(self._seen[name], as_rows(value, self._watched[name].axis))
@@ -130,7 +134,7 @@ class _Observer:
             targets.positions.append(positions.numpy(force=True))
             targets.rows.append(rows.index_select(0, positions).numpy(force=True))
             targets.whole.add(tuple(value.shape[2:]) if len(positions) == len(rows) else None)
-        if self._probing and (layer or name in self._watched):
+        if self._probing and value.numel():
             tensor.requires_grad_().register_hook(partial(self._add_gradient, name))
             if layer:  # Kept here, since a hook would hold it until the next batch has run.
                 self._outputs[name] = value
@@ -158,7 +162,9 @@ class _Observer:
         seen.count += len(rows)
 
     def probe(self, outputs: Iterable[Tensor]) -> None:
-        losses = [probe_loss(y, self._generator) for y in outputs if y.requires_grad and y.numel()]
+        losses = [
+            probe_loss(y.float(), self._generator) for y in outputs if y.requires_grad and y.numel()
+        ]
         if losses:
             torch.stack(losses).sum().backward()
 

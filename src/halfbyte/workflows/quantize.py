@@ -107,9 +107,11 @@ def quantize(
             result.notes["settings"]["weights"] = round(result.mean_bits, 2)
         kind = "synthetic images" if data is None and eval_data is None else "samples"
         checked_on = "fitted samples" if overlap else f"held-out {kind}"
-        content = write_checked(result, job, reference, calibration.held_out, checked_on)
+        content, checks = write_checked(result, job, reference, calibration.held_out, checked_on)
 
-    quantized = QuantizedModel(content, (*source.files, *data_files(data, eval_data)), findings)
+    quantized = QuantizedModel(
+        content, (*source.files, *data_files(data, eval_data)), findings | checks
+    )
     if quantized.notes["collapsed"] and not allow_collapse:
         raise CollapseError(
             f"the quantized model has collapsed (signal-to-noise {quantized.distance.snr_db:.1f} "

@@ -1,5 +1,6 @@
 """Open whatever was given as a model."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,7 +47,7 @@ def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Sour
     if isinstance(model, QuantizedModel):
         return _onnx_source(model.to_onnx(), given, model.sources), data
     if isinstance(model, onnx.ModelProto):
-        return _onnx_source(model, given, ()), data
+        return _onnx_source(copy.deepcopy(model), given, ()), data  # Passes may rename its tensors.
     named = isinstance(model, str | os.PathLike)
     if named and not (str(model).startswith("timm/") and _is_hub_name(Path(model))):
         return _onnx_source(read_onnx(model), given, _files_of(Path(model))), data

@@ -1,13 +1,18 @@
 """Run the written file in ONNX Runtime, and compare it with the simulation and with float."""
 
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import onnx
 
 from halfbyte.errors import HalfbyteError, brief
+from halfbyte.format.floats import float_reasons
 from halfbyte.format.metadata import NOTES_KEY, encode_notes
+from halfbyte.format.nodes import after_clamp, name_of
+from halfbyte.format.pieces import cut
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.graph.simulation import Simulation
@@ -18,17 +23,37 @@ from halfbyte.workflows.job import Job
 _SIMULATED_SAMPLES = 8
 # A model has collapsed when its error holds this share of the float outputs' variance.
 _COLLAPSED_SHARE = 0.5
+_TIMING_SECONDS = 0.3
 
 
 def write_checked(
     result: Quantization, job: Job, reference: Session, indices: Sequence[int], checked_on: str
-) -> bytes:
-    """Return the file, with its distance from float on these samples in its metadata."""
+) -> tuple[bytes, dict[str, Any]]:
+    """Return the file, with its distance from float on these samples noted, and findings."""
     written = write(result)
-    batches = job.calibration.batches(indices, job.network.batch)
-    simulation = Simulation(result, job.network.device)
+    try:
+        onnx.checker.check_model(written, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise HalfbyteError(
+            f"the quantized model fails ONNX's checker: {brief(error)}; if the float model passes "
+            "it, please report this"
+        ) from error
+    session, compared = Session(written, job.threads), result
+    findings: dict[str, Any] = {
+        "milliseconds": _latencies(reference, session, job.calibration.samples[indices[0]]),
+        "left_float": float_reasons(result, {layer.name for layer in job.network.layers}),
+    }
+    if (names := job.network.steady_outputs()) != job.network.outputs:
+        inputs = {spec.name: (spec.dtype, spec.shape) for spec in reference.inputs}
+        reference = Session(write(cut(Quantization(job.network.model), inputs, names)), job.threads)
+        compared = cut(result, inputs, _same_values(names, job, result))
+        session, checked_on = (
+            Session(write(compared), job.threads),
+            f"{checked_on}, before selection",
+        )
+    batches = job.progress(job.calibration.batches(indices, job.network.batch), "Checking the file")
     distance, collapsed = _verify(
-        written, reference, simulation, job.progress(batches, "Checking the file"), job
+        session, reference, Simulation(compared, job.network.device), batches, job
     )
     notes = result.notes | {
         "preprocessing": job.calibration.preprocessing.to_json(),
@@ -37,25 +62,40 @@ def write_checked(
         "collapsed": collapsed,
     }
     next(e for e in written.metadata_props if e.key == NOTES_KEY).value = encode_notes(notes)
-    return written.SerializeToString()
+    return written.SerializeToString(), findings
+
+
+def _same_values(names: Sequence[str], job: Job, result: Quantization) -> list[str]:
+    """Find layers' outputs in a graph that was read from a file, where only layers keep names."""
+    layers = {name_of(after_clamp(layer.output)): layer.name for layer in job.network.layers}
+    nodes = {name_of(node): node for node in result.model.graph}
+    return [name_of(after_clamp(nodes[layers[name]].outputs[0])) for name in names]
+
+
+def _latencies(reference: Session, session: Session, sample: Feeds) -> dict[str, float]:
+    """Return the least milliseconds of each on one sample, taken in turns."""
+    best, rounds, stop = (
+        {"float": np.inf, "quantized": np.inf},
+        0,
+        time.perf_counter() + _TIMING_SECONDS,
+    )
+    while rounds < 2 or (rounds < 50 and time.perf_counter() < stop):
+        for name, model in zip(best, (reference, session), strict=True):
+            started = time.perf_counter()
+            model.run(sample)
+            best[name] = min(best[name], 1e3 * (time.perf_counter() - started))
+        rounds += 1
+    return best
 
 
 def _verify(
-    written: onnx.ModelProto,
+    session: Session,
     reference: Session,
     simulation: Simulation,
     held_out: Iterable[Feeds],
     job: Job,
 ) -> tuple[Scores, bool]:
     """Return the file's distance from float, and whether it has collapsed."""
-    try:
-        onnx.checker.check_model(written, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-        raise HalfbyteError(
-            f"the quantized model fails ONNX's checker: {brief(error)}; if the float model passes "
-            "it, please report this"
-        ) from error
-    session = Session(written, job.threads)
     distance, expected, mismatch, simulated_count = Tally(), Tally(), Tally(), 0
     for feeds in held_out:
         count = batch_length(feeds)

@@ -77,6 +77,10 @@ class LayerTask:
         codes = self.layer.from_matrix(fit.codes)
         return layer_record(codes, self.bits, scale, fit.bias, self.input_grid, self.offset)
 
+    @property
+    def _unaligned(self) -> bool:
+        return self.layer.node in self.job.network.after_selection
+
     def _by_row(self, values: Tensor) -> Tensor:
         return values.reshape(self.layer.groups, -1, 1)
 
@@ -92,7 +96,7 @@ class LayerTask:
     def _moments(self, inputs: Iterable[Tensor]) -> Moments:
         shape = self.job.network.shapes[name_of(self.layer.input)]
         whole = self.targets.whole == {shape[2:]} and self.layer.keeps_size(shape)
-        if whole and min(shape[2:]) >= 3 and self.offset is None:
+        if whole and min(shape[2:]) >= 3 and self.offset is None and not self._unaligned:
             maps = self._values(torch.cat([x.permute(2, 3, 0, 1) for x in inputs], 2))
             y = self._scaled(torch.cat([self.job.tensor(rows) for rows in self.targets.rows]))
             return window_moments(maps, y.view(-1, *shape[2:], y.shape[1]).movedim(0, 2))
@@ -117,14 +121,24 @@ class LayerTask:
 
         def joined() -> tuple[Tensor, Tensor]:
             x = self._values(torch.cat([x for x, _ in held], 1))
-            y = self._scaled(torch.cat([y for _, y in held]))
+            if self._unaligned:  # Aim at what the float weights make of these same inputs.
+                y = (
+                    x @ layer.to_matrix(job.tensor(self.weight)).mT
+                    + self._by_row(job.tensor(self.bias)).mT
+                )
+            else:
+                y = self._scaled(torch.cat([y for _, y in held]))
+                y = y.view(len(y), layer.groups, -1).transpose(0, 1)
             held.clear()
-            y = y.view(len(y), layer.groups, -1).transpose(0, 1)
             if self.offset is not None:
                 y = y - x.sum(2, True) * self._by_row(self.offset).mT
             return x, y
 
         for batch, positions, rows in zip(inputs, targets.positions, targets.rows, strict=True):
+            if self._unaligned:
+                count = layer.output_rows(batch)
+                wanted = min(count, -(-rows_wanted(layer) // len(targets.rows)))
+                positions = np.arange(wanted) * count // max(wanted, 1)
             if len(positions):
                 held.append((layer.patches(batch, job.tensor(positions), zero), job.tensor(rows)))
             if sum(x.numel() for x, _ in held) >= _BLOCK_ELEMENTS:

@@ -13,11 +13,10 @@ from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
-from halfbyte.runtime import Feeds
 from halfbyte.storage import Budget, FeedShelf
 from halfbyte.workflows.calibration import MEMORY_BUDGET
 from halfbyte.workflows.evolving.scoring import Change, LocalScorer
-from halfbyte.workflows.exam import Exam, Key, Marks
+from halfbyte.workflows.exam import Exam, Marks
 from halfbyte.workflows.sources import needs_extra
 
 _RETRIES = 5
@@ -55,7 +54,11 @@ def connected(address: str, threads: int | None) -> Iterator[Any]:
 class Worker:
     """Holds the model and one shard of the samples. Ray rebuilds it from these if it dies."""
 
-    def __init__(self, model: bytes, device: Any, key: Key, *shard: tuple[Feeds, Feeds]) -> None:
+    def __init__(self, references: list[Any], device: Any) -> None:
+        """`references` are to the model, the key, and each batch with its float outputs."""
+        import ray
+
+        model, key, *shard = ray.get(references)
         budget = Budget(MEMORY_BUDGET)
         batches, answers = FeedShelf(budget), FeedShelf(budget)
         batches.extend(feeds for feeds, _ in shard)
@@ -93,11 +96,13 @@ class RayScorer:
         self._shards = [
             ray.put((exam.batches[b], exam.key.answers[b])) for b in range(self._batches)
         ]
-        keys = [exam.key.for_batches(slice(column, None, columns)) for column in range(columns)]
+        self._keys = [
+            ray.put(exam.key.for_batches(slice(c, None, columns))) for c in range(columns)
+        ]
         self.workers = [
             [
-                actor.remote(self._model, device, key, *self._shards[c::columns])
-                for c, key in enumerate(keys)
+                actor.remote([self._model, key, *self._shards[c::columns]], device)
+                for c, key in enumerate(self._keys)
             ]
             for _ in range(rows)
         ]

@@ -8,11 +8,10 @@ import onnx
 
 from halfbyte.errors import HalfbyteError
 from halfbyte.format.foreign import ForeignLayer, read_foreign
-from halfbyte.format.nodes import name_of
 from halfbyte.format.records import Quantization
 from halfbyte.graph.layers import Layer
 from halfbyte.grid import code_limits
-from halfbyte.workflows.job import Job, layer_record
+from halfbyte.workflows.job import Job, integer_input, layer_record
 from halfbyte.workflows.recipes import nearest
 from halfbyte.workflows.settings import FLOAT, Width
 
@@ -85,7 +84,7 @@ def adopt(proto: onnx.ModelProto, job: Job) -> Quantization:
         weight = theirs.steps * theirs.scale.reshape(-1, *[1] * (theirs.steps.ndim - 1))
         # The float layer may have had more folded into it than theirs.
         same = np.linalg.norm(weight - layer.weight) < 0.5 * np.linalg.norm(layer.weight)
-        grid = result.activations.get(name_of(layer.input))
+        grid = integer_input(result, layer)
         if same and low <= theirs.steps.min() and theirs.steps.max() <= high:
             shape = result.layers[layer.name].scale.shape
             scale = job.tensor(np.broadcast_to(theirs.scale, shape))

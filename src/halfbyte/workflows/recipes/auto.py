@@ -16,7 +16,7 @@ from halfbyte.grid import Grid
 from halfbyte.methods.ranges import Summary, search_range
 from halfbyte.workflows import walk
 from halfbyte.workflows.factors import Factors, fold_factors
-from halfbyte.workflows.job import Job, layer_record
+from halfbyte.workflows.job import Job, integer_input, layer_record
 from halfbyte.workflows.observation import Watch, observe
 from halfbyte.workflows.widths import (
     Widths,
@@ -29,6 +29,7 @@ from halfbyte.workflows.widths import (
 # Room above the largest value seen, where what will really come may be larger.
 _HEADROOM = 1.25
 _ENOUGH_SAMPLES = 32
+_LEAST_STEPS = 16
 _NOTES_BYTES = 700  # The most that the metadata takes.
 
 
@@ -44,6 +45,11 @@ def run(job: Job) -> Quantization:
     }
     seen = observe(job, watched, {layer: walk.rows_wanted(layer) for layer in job.layers})
 
+    points = [
+        x
+        for x in points
+        if x.feeds_layers or not _mixes_ranges(seen.summaries[name_of(x.measured)])
+    ]
     result = Quantization(job.network.model)
     factors = fold_factors(job, groups, points, seen, result)
     for point, width in zip(points, activation_widths(job, points, seen), strict=True):
@@ -66,14 +72,22 @@ def run(job: Job) -> Quantization:
             bits,
             limits_for(job, layer, bits),
             job.settings.scales,
-            result.activations.get(name_of(layer.input)),
+            integer_input(result, layer),
             seen.targets.pop(name),
             factors.outputs.get(name),
             seen.coherence.get(name, 1.0),
             seen.sensitivities.get(name),
         )
-        result.layers[name] = factors.noted(name, task.fit(frontier.advance(layer.input)))
+        inputs = frontier.advance(layer.input, as_stored=task.input_grid is not None)
+        result.layers[name] = factors.noted(name, task.fit(inputs))
     return result
+
+
+def _mixes_ranges(summary: Summary) -> bool:
+    """Say whether one grid would leave some channel only a few steps, as boxes do to scores."""
+    spans = summary.most - summary.least
+    whole = summary.most.max().clamp(min=0) - summary.least.min().clamp(max=0)
+    return bool(((spans > 1e-6 * whole) & (spans < _LEAST_STEPS / 255 * whole)).any())
 
 
 def _grid(job: Job, point: Point, summary: Summary, bits: int) -> ActivationGrid:
@@ -97,8 +111,6 @@ def _file_bytes(job: Job, result: Quantization, factors: Factors, widths: Widths
         ones = torch.ones(layer.channels)
         scale = ones if job.settings.scales == "channel" else ones[0]
         codes = torch.zeros(layer.weight.shape, dtype=torch.int8)
-        record = layer_record(
-            codes, bits, scale, ones, result.activations.get(name_of(layer.input))
-        )
+        record = layer_record(codes, bits, scale, ones, integer_input(result, layer))
         layers[layer.name] = factors.noted(layer.name, record)
     return write(replace(result, layers=layers)).ByteSize() + _NOTES_BYTES

@@ -9,7 +9,7 @@ from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.graph.layers import Layer
 from halfbyte.grid import Grid, code_limits
 from halfbyte.methods.scales import ScaleRule
-from halfbyte.workflows.job import Job, layer_record, least_scale
+from halfbyte.workflows.job import Job, integer_input, layer_record, least_scale
 from halfbyte.workflows.observation import Watch, observe
 
 
@@ -21,7 +21,7 @@ def run(job: Job) -> Quantization:
             record = job.activation_record(summaries[name_of(point.measured)].full_grid(point.bits))
             result.activations |= dict.fromkeys(map(name_of, point.members), record)
     for layer in job.layers:
-        input_grid = result.activations.get(name_of(layer.input))
+        input_grid = integer_input(result, layer)
         bits = job.widths[layer.name].weights
         result.layers[layer.name] = nearest_layer(job, layer, bits, input_grid)
     return result
