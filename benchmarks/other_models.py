@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 import typer
 from protocol import print_header, print_row
@@ -92,12 +93,12 @@ def head_decibels(model: onnx.ModelProto, small: halfbyte.QuantizedModel, photos
         return [getattr(x, side)[0] for x in sorted(nodes, key=lambda node: node.name)]
 
     def run(proto: onnx.ModelProto, feeds: dict[str, np.ndarray], names: list[str]) -> list[Any]:
-        typed = onnx.ModelProto()
-        typed.CopyFrom(proto)
-        for name in {*feeds, *names} - {x.name for x in proto.graph.input}:
-            typed.graph.value_info.append(onnx.helper.make_tensor_value_info(name, 1, None))
-        piece = onnx.utils.Extractor(typed).extract_model(list(feeds), names)
-        return open_session(piece.SerializeToString()).run(None, feeds)
+        whole = ir.from_proto(proto)
+        piece = ir.convenience.extract(whole.graph, list(feeds), names)
+        for value in piece.inputs:
+            value.dtype = ir.DataType.FLOAT
+        content = ir.to_proto(ir.Model(piece, ir_version=whole.ir_version)).SerializeToString()
+        return open_session(content).run(None, feeds)
 
     quantized, inputs = halfbyte.export(small).to_onnx(), model_inputs(model)
     maps, heads = Tally(), Tally()

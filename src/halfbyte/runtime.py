@@ -132,7 +132,8 @@ class Session:
     """A model in ONNX Runtime that takes batches of any length."""
 
     def __init__(self, model: onnx.ModelProto, threads: int | None = None) -> None:
-        self._session = open_session(model.SerializeToString(), threads)
+        content = model.SerializeToString()
+        self._session, self.bytes = open_session(content, threads), len(content)
         self.inputs = model_inputs(model)
 
     def run(self, feeds: Feeds) -> list[np.ndarray]:

@@ -22,6 +22,7 @@ from halfbyte.cli.options import (
     Metric,
     Model,
     Output,
+    Report,
     Resize,
     Scales,
     Seed,
@@ -35,7 +36,13 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    help="Turn a trained convolutional network into a 4-bit ONNX file without retraining.",
+    help="""Turn a trained convolutional network into a 4-bit ONNX file without retraining.
+
+    \b
+    halfbyte quantize timm/resnet18.tv_in1k -o r18.onnx
+    halfbyte quantize model.onnx --data photos/ --max-size 4 -o small.onnx --report small.html
+    halfbyte run r18.onnx cat.jpg
+    """,
 )
 
 
@@ -75,6 +82,7 @@ def quantize(
         bool, Option("--allow-collapse", help="Write the file even if the model collapsed.")
     ] = False,
     seed: Seed = 0,
+    report: Report = None,
     device: Device = "cpu",
     threads: Threads = None,
     json: Json = False,
@@ -87,7 +95,7 @@ def quantize(
     halfbyte quantize resnet18.onnx --data photos/ --max-size 4 -o r18.onnx
     """
     started = time.perf_counter()
-    check_output(output, [path for path in (model, data, eval_data) if path])
+    _check_outputs(output, report, [path for path in (model, data, eval_data) if path])
     with display.progress_bars() as progress:
         result = halfbyte.quantize(
             model,
@@ -109,6 +117,7 @@ def quantize(
             correction=correction,
             allow_collapse=allow_collapse,
             seed=seed,
+            report=report,
             device=device,
             threads=threads,
             progress=progress,
@@ -116,6 +125,12 @@ def quantize(
     result.save(output)
     facts = _written(output, result.content, started) | result.notes | result.findings
     display.show(facts, display.summary, json)
+
+
+def _check_outputs(output: Path, report: Path | None, inputs: list[str | Path]) -> None:
+    check_output(output, inputs)
+    if report and report.resolve() == output.resolve():
+        raise halfbyte.HalfbyteError(f"--report and -o are both {output}; give two names")
 
 
 def _written(output: Path, content: bytes, started: float) -> dict[str, Any]:
@@ -157,6 +172,7 @@ def evolve(
     crop: Crop = None,
     bgr: Bgr = None,
     seed: Seed = 0,
+    report: Report = None,
     device: Device = "cpu",
     threads: Threads = None,
     json: Json = False,
@@ -167,7 +183,7 @@ def evolve(
     halfbyte evolve int4.onnx --reference resnet18.onnx --data photos/ -o better.onnx
     """
     started = time.perf_counter()
-    check_output(output, [file, reference, data])
+    _check_outputs(output, report, [file, reference, data])
     checkpoint = output.with_name(f"{output.name}.halfbyte-checkpoint")
     with display.progress_bars() as progress:
         result = halfbyte.evolve(
@@ -189,6 +205,7 @@ def evolve(
             ray=ray,
             **options.preprocessing(mean, std, resize, crop, bgr),
             seed=seed,
+            report=report,
             device=device,
             threads=threads,
             progress=progress,
@@ -216,6 +233,7 @@ def sensitivity(
     crop: Crop = None,
     bgr: Bgr = None,
     seed: Seed = 0,
+    report: Report = None,
     device: Device = "cpu",
     threads: Threads = None,
     json: Json = False,
@@ -236,6 +254,7 @@ def sensitivity(
             metric=metric,
             **options.preprocessing(mean, std, resize, crop, bgr),
             seed=seed,
+            report=report,
             device=device,
             threads=threads,
             progress=progress,
@@ -282,13 +301,21 @@ def evaluate(
 
 @app.command()
 def inspect(file: File, json: Json = False) -> None:
-    """List layers, bits, bytes, and which layers get integer kernels."""
+    """List layers, bits, bytes, and which layers get integer kernels.
+
+    \b
+    halfbyte inspect r18.onnx
+    """
     display.show(asdict(halfbyte.inspect(file)), display.layers, json)
 
 
 @app.command()
 def export(file: File, output: Output, json: Json = False) -> None:
-    """Write the same integers as plain int8 QDQ, for old runtimes and NPU toolchains."""
+    """Write the same integers as plain int8 QDQ, for old runtimes and NPU toolchains.
+
+    \b
+    halfbyte export r18.onnx -o r18-int8.onnx
+    """
     check_output(output, [file])
     result = halfbyte.export(file, output)
     opset = next(entry.version for entry in result.to_onnx().opset_import if not entry.domain)

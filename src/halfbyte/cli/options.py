@@ -30,6 +30,7 @@ Scales = Annotated[
 Metric = Annotated[
     str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own score; higher is better.")
 ]
+Report = Annotated[Path | None, typer.Option(metavar="OUT.html", help="Also write a page to read.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
 Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
 Threads = Annotated[int | None, typer.Option(help="Threads to use; all cores by default.")]

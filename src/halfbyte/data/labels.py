@@ -1,5 +1,6 @@
 """Each image's class, from a label list or from a folder per class."""
 
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -8,7 +9,7 @@ from pathlib import Path
 from halfbyte.errors import HalfbyteError
 
 _LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv")
-_NUMBER = r"""["']?[+-]?\d+(?:\.0+)?["']?"""
+_NUMBER = r"""["']?[+-]?\d{1,9}(?:\.0+|\.\d+[eE]\+?0\d)?["']?"""
 # A name runs up to an image's suffix, and may hold separators. A number may stand before it.
 # A name runs up to an image's suffix, and may hold separators.
 _LINE = re.compile(
@@ -73,15 +74,13 @@ def _listed_labels(path: Path, images: list[Path]) -> list[int]:
 
 
 def _entry(match: re.Match[str], place: str) -> tuple[str, int | None]:
-    """The label is the one whole number after the name, or else the one before it."""
-    fields = re.findall(rf"(?<![^\s,;|]){_NUMBER}(?![^\s,;|])", match["after"])
+    """The label is the one whole number after the name, or with nothing there the one before it."""
+    name, fields = match["name"], re.findall(rf"(?<![^\s,;|]){_NUMBER}(?![^\s,;|])", match["after"])
     if len(fields) > 1:
         raise HalfbyteError(f"{place} has several numbers; keep only the file and its class")
-    name, field = match["name"], fields[0] if fields else None
-    if not match["after"].strip(" \t,;|") and (
-        first := re.match(rf"({_NUMBER})\s*[\s,;|]\s*[\"']?(.+)", name)
-    ):
-        field, name = first.groups()
+    if not match["after"] and (first := re.match(rf"({_NUMBER})\s*[\s,;|]\s*[\"']?(.+)", name)):
+        fields, name = [first[1]], first[2]
     elif fields and (indexed := re.match(r"\d+[,;|\t]\s*[\"']?(.+)", name)):  # A row number.
         name = indexed[1]
-    return name, int(field.strip("\"'").split(".")[0]) if field else None
+    number = float(fields[0].strip("\"'")) if fields else math.nan
+    return name, int(number) if number.is_integer() else None

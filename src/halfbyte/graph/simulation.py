@@ -1,6 +1,6 @@
 """Run a quantized network in torch: whole, or one layer at a time over many batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -28,10 +28,18 @@ def record_grid(record: ActivationGrid, device: torch.device) -> Grid:
 
 
 class Simulation:
-    """Computes what the written file should. Layers that have no record yet run in float."""
+    """Computes what the written file should. Layers that have no record yet run in float.
 
-    def __init__(self, quantization: Quantization, device: torch.device) -> None:
-        self.quantization, self.device = quantization, device
+    `watch` sees each value before it is rounded.
+    """
+
+    def __init__(
+        self,
+        quantization: Quantization,
+        device: torch.device,
+        watch: Callable[[str, Tensor], None] | None = None,
+    ) -> None:
+        self.quantization, self.device, self._watch = quantization, device, watch
         self.graph = quantization.model.graph
         self._grids = {
             name: record_grid(record, device) for name, record in quantization.activations.items()
@@ -59,6 +67,8 @@ class Simulation:
         return channels_last(as_tensor(layer.weight(), self.device)), as_tensor(bias, self.device)
 
     def _snap(self, name: str, tensor: Tensor) -> Tensor:
+        if self._watch:
+            self._watch(name, tensor)
         grid = self.grid(name, tensor)
         return grid.snap(tensor) if grid else tensor
 

@@ -10,7 +10,7 @@ from halfbyte.runtime import Session
 from halfbyte.user_metric import Metric
 from halfbyte.workflows.exam import Drop
 from halfbyte.workflows.job import Job
-from halfbyte.workflows.ranking import RANKING_SAMPLES, least_sensitive_first
+from halfbyte.workflows.ranking import least_sensitive_first
 from halfbyte.workflows.settings import Settings, Width
 
 log = logging.getLogger("halfbyte")
@@ -39,9 +39,7 @@ def within_drop(
         return best
     nearest = best[1]
     lowered = {name: x.weights for name, x in job.widths.items() if not x.pinned}
-    # A few samples' accuracy cannot tell layers apart; their distance from float can.
-    ranking = job.exam(calibration.fitted_originals[:RANKING_SAMPLES], reference, labelled=False)
-    order = least_sensitive_first(job, ranking, lowered)
+    order = least_sensitive_first(job, reference, lowered)
     passing, failing = -1, len(order)
     while failing - passing > 1:
         count = (passing + failing) // 2

@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
-from halfbyte.errors import HalfbyteError
-from halfbyte.files import PathLike, check_output
+from halfbyte.errors import HalfbyteError, needs_extra
+from halfbyte.files import PathLike, check_output, write_atomically
 from halfbyte.format.foreign import read_foreign
 from halfbyte.format.reader import is_unpacked, read
 from halfbyte.format.writer import write
@@ -26,10 +26,11 @@ from halfbyte.user_metric import Metric, load_metric
 from halfbyte.workflows.calibration import Calibration, Wanted, gather
 from halfbyte.workflows.evolving.cluster import connected
 from halfbyte.workflows.evolving.plan import Plan
-from halfbyte.workflows.evolving.state import Checkpoint, fingerprint
+from halfbyte.workflows.evolving.state import Checkpoint, State, fingerprint
 from halfbyte.workflows.exam import Exam, Grade
+from halfbyte.workflows.invocation import prepare_report
 from halfbyte.workflows.settings import Settings, check_amount, check_count
-from halfbyte.workflows.sources import check_data, data_files, needs_extra, open_model
+from halfbyte.workflows.sources import check_data, data_files, open_model
 
 _LEAST_HELD_BACK = 4
 
@@ -52,6 +53,7 @@ def evolve(
     time: float | None = None,
     checkpoint: PathLike | None = None,
     ray: str | None = None,
+    report: PathLike | None = None,
     mean: Levels | None = None,
     std: Levels | None = None,
     resize: Size | None = None,
@@ -68,6 +70,7 @@ def evolve(
     KeyboardInterrupt ends the run with the best so far. The arguments are the command's options,
     which docs/reference.md describes. The caller removes the `checkpoint` once the result is saved.
     """
+    given = dict(locals())
     started = clock.monotonic()
     repeats = fitness == "model" and time is not None and generations is None
     plan = Plan(fitness, generations, population, mutation_rate, tuple(steps), seeding, held_back,
@@ -85,6 +88,7 @@ def evolve(
     _check_start(source.proto)
     original, data = open_model(reference, source.preprocessing, data)
     sources = (*source.files, *original.files, *data_files(data))
+    command = prepare_report(report, sources, evolve, given)
     if checkpoint is not None:
         check_output(checkpoint, sources)
     start, judge = Session(source.proto, threads), Session(original.proto, threads)
@@ -132,7 +136,7 @@ def evolve(
             settings=Settings(seed=seed, scales=records.notes["settings"].get("scales", "channel")),
         )
         coach = Coach(job, records)
-        run, saved = Run(coach, plan, judge, metric, connection), None
+        run, saved = Run(coach, plan, judge, metric, connection, report is not None), None
         before = run.judge.sit(start)
         if checkpoint is not None:
             settings = repr((plan, version("halfbyte"), str(place), job.threads))
@@ -157,20 +161,27 @@ def evolve(
             gained |= state.met and run.judge.drop(before).points > max_drop
             if (drop := run.judge.drop(after if gained else before)).points > max_drop:
                 raise drop.refusal(max_drop, "at these widths")
+        indices = calibration.held_out or calibration.fitted_originals
+        kind = "held-back samples" if run.guarded else "fitted samples"
         if gained:
-            indices = calibration.held_out or calibration.fitted_originals
-            kind = "held-back samples" if run.guarded else "fitted samples"
             content, checks = write_checked(coach.network(state.layers), job, judge, indices, kind)
-    findings = checks | {
-        "gained": gained,
-        "stopped": stopped,
-        "steps": state.step,
-        "held_back": len(calibration.held_out),
-        "before": _figures(run.judge, before),
-        "after": _figures(run.judge, after if gained else before),
-        "history": state.history,
-    }
-    return QuantizedModel(content, sources, findings)
+        findings = checks | {
+            "gained": gained,
+            "stopped": stopped,
+            "steps": state.step,
+            "held_back": len(calibration.held_out),
+            "before": _figures(run.judge, before),
+            "after": _figures(run.judge, after if gained else before),
+            "criterion": run.judge.criterion,
+            "history": [run.trace(State()) if report is not None else {}, *state.history],
+        }
+        result = QuantizedModel(content, sources, findings)
+        if report is not None:
+            from halfbyte.workflows.reporting import model_page
+
+            names = {name: layer.name for name, layer in coach.pairs.items()}
+            write_atomically(report, model_page(result, job, judge, metric, kind, command, names))
+    return result
 
 
 def _check_start(proto: onnx.ModelProto) -> None:

@@ -108,6 +108,18 @@ class Drop:
         )
 
 
+@dataclass(frozen=True)
+class LayerSensitivity:
+    """`drop` is in points, ± `uncertainty` at 95%. Class scores have a `kl`, others an `snr_db`."""
+
+    name: str
+    weights: int
+    drop: float
+    uncertainty: float
+    kl: float | None
+    snr_db: float | None
+
+
 class Exam:
     """Points are the user's metric; else top-1 with labels; else agreement with the float model's
     class; else minus the squared error, in percent of the float output's variance."""
@@ -189,6 +201,10 @@ class Exam:
     def rank(self, grade: Grade) -> tuple[float, float]:
         """Return a key that sorts the best model first."""
         return -grade.score if self.has_truth else 0.0, grade.distance
+
+    def figure(self, rank: Sequence[float]) -> float:
+        """Return the `criterion`'s value in a rank."""
+        return -rank[0] if self.has_truth else rank[1]
 
     def closeness(self, grade: Grade) -> tuple[float | None, float | None]:
         """Return the distance from float as KL for class scores, or else as signal-to-noise."""

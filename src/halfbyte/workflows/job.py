@@ -46,9 +46,9 @@ class Job:
         """The layers to quantize, in the order they run."""
         return [layer for layer in self.network.layers if layer.name in self.widths]
 
-    def batches(self) -> Iterator[Feeds]:
+    def batches(self, indices: Sequence[int] | None = None) -> Iterator[Feeds]:
         size, fixed = self.network.batch, self.network.fixed_batch
-        batches = self.calibration.batches(self.calibration.fitted, size)
+        batches = self.calibration.batches(indices or self.calibration.fitted, size)
         return (fill_batch(batch, size) if fixed else batch for batch in batches)
 
     def exam(

@@ -6,15 +6,17 @@ from importlib import import_module
 from typing import Any
 
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
-from halfbyte.errors import CollapseError, HalfbyteError
+from halfbyte.errors import CollapseError, HalfbyteError, needs_extra
+from halfbyte.files import PathLike, write_atomically
 from halfbyte.format.records import Quantization
 from halfbyte.model import QuantizedModel
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
 from halfbyte.user_metric import load_metric
 from halfbyte.workflows.calibration import Wanted, gather
+from halfbyte.workflows.invocation import prepare_report
 from halfbyte.workflows.settings import Settings, check_amount, check_count
-from halfbyte.workflows.sources import check_data, data_files, needs_extra, open_model
+from halfbyte.workflows.sources import check_data, data_files, open_model
 
 # A drop is measured on up to this many samples, or this share of too few.
 _DROP_SAMPLES = 1024
@@ -35,6 +37,7 @@ def quantize(
     max_drop: float | None = None,
     metric: Any = None,
     eval_data: Any = None,
+    report: PathLike | None = None,
     mean: Levels | None = None,
     std: Levels | None = None,
     resize: Size | None = None,
@@ -57,16 +60,21 @@ def quantize(
     docs/reference.md describes. Raises `HalfbyteError` on bad input, and `CollapseError` if the
     result no longer resembles the float model.
     """
+    given = dict(locals())
     settings = Settings(weights, activations, method, keep or {}, full_range, clipping, allocation,
                         correction, seed, scales, max_size)  # fmt: skip
     check_count("--samples", samples)
     check_count("--threads", threads)
-    _check_budget(max_drop, max_size, metric, real=data is not None or eval_data is not None)
+    _check_budget(max_drop, max_size, real=data is not None or eval_data is not None)
+    if metric is not None and max_drop is None and report is None:
+        raise HalfbyteError("--metric serves --max-drop and --report; add one, or use evaluate")
     check_data(data, eval_data)
     metric = load_metric(metric)
     source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
+    sources = (*source.files, *data_files(data, eval_data))
+    command = prepare_report(report, sources, quantize, given)
     reference = Session(source.proto, threads)
-    wanted = Wanted(samples, top_up=method == "auto")
+    wanted = Wanted(samples, top_up=method == "auto", labelled=report is not None)
     if max_drop is not None:
         wanted = replace(wanted, held_out=_DROP_SAMPLES, share=_DROP_SHARE, labelled=True)
     calibration = gather(reference, data, eval_data, source.preprocessing, wanted, seed, progress)
@@ -108,10 +116,13 @@ def quantize(
         kind = "synthetic images" if data is None and eval_data is None else "samples"
         checked_on = "fitted samples" if overlap else f"held-out {kind}"
         content, checks = write_checked(result, job, reference, calibration.held_out, checked_on)
+        quantized = QuantizedModel(content, sources, findings | checks)
+        if report is not None:  # Also of a collapsed model: it shows where the trouble is.
+            from halfbyte.workflows.reporting import model_page
 
-    quantized = QuantizedModel(
-        content, (*source.files, *data_files(data, eval_data)), findings | checks
-    )
+            page = model_page(quantized, new_job(settings), reference, metric, checked_on, command)
+            write_atomically(report, page)
+
     if quantized.notes["collapsed"] and not allow_collapse:
         raise CollapseError(
             f"the quantized model has collapsed (signal-to-noise {quantized.distance.snr_db:.1f} "
@@ -121,12 +132,11 @@ def quantize(
     return quantized
 
 
-def _check_budget(max_drop: float | None, max_size: float | None, metric: Any, real: bool) -> None:
+def _check_budget(max_drop: float | None, max_size: float | None, real: bool) -> None:
     check_amount("--max-drop", max_drop)
     if max_drop is None:
-        if metric is not None:
-            raise HalfbyteError("--metric measures --max-drop; add that, or pass it to evaluate")
-    elif max_size is not None:
+        return
+    if max_size is not None:
         raise HalfbyteError("--max-size and --max-drop are two budgets; give one")
     elif not real:
         raise HalfbyteError("--max-drop is measured on real samples; give --data or --eval-data")

@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping
 from halfbyte.format.nodes import Editor, name_of
 from halfbyte.format.records import ActivationGrid, Quantization
 from halfbyte.graph.rerun import Rerunner, Trial
-from halfbyte.workflows.exam import Exam, Grade
+from halfbyte.runtime import Session
+from halfbyte.workflows.exam import Exam, Grade, LayerSensitivity
 from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Watch, observe
 from halfbyte.workflows.recipes.nearest import nearest_layer
 from halfbyte.workflows.settings import FLOAT
 
-RANKING_SAMPLES = 64
+_RANKING_SAMPLES = 32
 
 
-def grade_layers_alone(
-    job: Job, exam: Exam, bits: Mapping[str, int], activations: int = FLOAT
+def _grade_layers_alone(
+    job: Job, exam: Exam, bits: Mapping[str, int], activations: int
 ) -> Iterator[tuple[str, Grade]]:
     """Yield the grade of each layer in `bits` when it alone is rounded to nearest."""
     layers = [layer for layer in job.network.layers if layer.name in bits]
@@ -39,6 +40,19 @@ def grade_layers_alone(
         yield layer.name, exam.grade(rerunner.run(layer.name, [trial], exam.key.mark)[0])
 
 
-def least_sensitive_first(job: Job, exam: Exam, bits: Mapping[str, int]) -> list[str]:
-    ranks = {name: exam.rank(grade) for name, grade in grade_layers_alone(job, exam, bits)}
-    return sorted(ranks, key=ranks.__getitem__)
+def ranked_layers(
+    job: Job, exam: Exam, bits: Mapping[str, int], activations: int = FLOAT
+) -> list[LayerSensitivity]:
+    """Return the layers in `bits`, the most sensitive first."""
+    sizes, rows = {layer.name: layer.weight.size for layer in job.network.layers}, []
+    for name, grade in _grade_layers_alone(job, exam, bits, activations):
+        drop = exam.drop(grade)
+        figures = drop.points, drop.uncertainty, *exam.closeness(grade)
+        rows.append((exam.rank(grade), LayerSensitivity(name, sizes[name], *figures)))
+    return [row for _, row in sorted(rows, key=lambda pair: pair[0], reverse=True)]
+
+
+def least_sensitive_first(job: Job, reference: Session, bits: Mapping[str, int]) -> list[str]:
+    """A few samples' accuracy cannot tell layers apart, so this goes by distance from float."""
+    exam = job.exam(job.calibration.fitted_originals[:_RANKING_SAMPLES], reference, labelled=False)
+    return [layer.name for layer in reversed(ranked_layers(job, exam, bits))]

@@ -4,25 +4,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import HalfbyteError, needs_extra
+from halfbyte.files import PathLike, write_atomically
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
 from halfbyte.user_metric import load_metric
 from halfbyte.workflows.calibration import Wanted, gather
+from halfbyte.workflows.exam import LayerSensitivity
+from halfbyte.workflows.invocation import prepare_report
 from halfbyte.workflows.settings import Settings, check_count
-from halfbyte.workflows.sources import check_data, needs_extra, open_model
-
-
-@dataclass(frozen=True)
-class LayerSensitivity:
-    """`drop` is in points, ± `uncertainty` at 95%. Class scores have a `kl`, others an `snr_db`."""
-
-    name: str
-    weights: int
-    drop: float
-    uncertainty: float
-    kl: float | None
-    snr_db: float | None
+from halfbyte.workflows.sources import check_data, data_files, open_model
 
 
 @dataclass(frozen=True)
@@ -45,6 +36,7 @@ def sensitivity(
     scales: str = "channel",
     samples: int = 128,
     metric: Any = None,
+    report: PathLike | None = None,
     mean: Levels | None = None,
     std: Levels | None = None,
     resize: Size | None = None,
@@ -59,6 +51,7 @@ def sensitivity(
 
     They are ranked by `metric`, else by accuracy if `data` has labels, else by distance from float.
     """
+    given = dict(locals())
     settings = Settings(weights, activations, "nearest", scales=scales, seed=seed)
     check_count("--samples", samples)
     check_count("--threads", threads)
@@ -67,6 +60,7 @@ def sensitivity(
     check_data(data)
     metric = load_metric(metric)
     source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
+    command = prepare_report(report, (*source.files, *data_files(data)), sensitivity, given)
     reference = Session(source.proto, threads)
     wanted = Wanted(samples, held_out=0, labelled=True)
     calibration = gather(reference, data, None, source.preprocessing, wanted, seed, progress)
@@ -75,18 +69,16 @@ def sensitivity(
     with needs_extra():
         from halfbyte.graph.network import Network
         from halfbyte.workflows.job import Job, torch_settings
-        from halfbyte.workflows.ranking import grade_layers_alone
+        from halfbyte.workflows.ranking import ranked_layers
 
     with torch_settings(device, threads) as place:
         job = Job(
             Network(source.proto, calibration.samples[0], place), calibration, settings, progress
         )
         exam = job.exam(calibration.fitted, reference, metric)
-        sizes = {layer.name: layer.weight.size for layer in job.layers}
-        bits, rows = dict.fromkeys(sizes, weights), []
-        for name, grade in grade_layers_alone(job, exam, bits, activations):
-            drop = exam.drop(grade)
-            figures = drop.points, drop.uncertainty, *exam.closeness(grade)
-            rows.append((exam.rank(grade), LayerSensitivity(name, sizes[name], *figures)))
-    layers = [row for _, row in sorted(rows, key=lambda pair: pair[0], reverse=True)]
+        layers = ranked_layers(job, exam, dict.fromkeys(job.widths, weights), activations)
+    if report is not None:
+        from halfbyte.workflows.reporting import sensitivity_page
+
+        write_atomically(report, sensitivity_page(layers, exam, command))
     return Sensitivity(exam.measure, exam.criterion, exam.samples, exam.reference.score, layers)

@@ -2,8 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +10,9 @@ import onnx
 
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import check_path, peek_arrays
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import HalfbyteError, needs_extra
 from halfbyte.model import QuantizedModel, notes_of
 from halfbyte.runtime import read_onnx
-
-_EXTRAS = dict.fromkeys(["torch", "timm", "onnxscript"], "quantize") | {"ray": "ray"}
 
 
 @dataclass(frozen=True)
@@ -26,20 +22,6 @@ class Source:
     proto: onnx.ModelProto
     preprocessing: Preprocessing
     files: tuple[Path, ...] = ()
-
-
-@contextmanager
-def needs_extra() -> Iterator[None]:
-    """Turn a missing package of an extra into the way to install it."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if error.name not in _EXTRAS:
-            raise
-        raise HalfbyteError(
-            f"this needs {error.name}; in the halfbyte folder run: "
-            f"pip install '.[{_EXTRAS[error.name]}]'"
-        ) from error
 
 
 def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Source, Any]:

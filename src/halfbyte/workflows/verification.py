@@ -40,7 +40,7 @@ def write_checked(
         ) from error
     session, compared = Session(written, job.threads), result
     findings: dict[str, Any] = {
-        "milliseconds": _latencies(reference, session, job.calibration.samples[indices[0]]),
+        "milliseconds": latencies(reference, session, job.calibration.samples[indices[0]]),
         "left_float": float_reasons(result, {layer.name for layer in job.network.layers}),
     }
     if (names := job.network.steady_outputs()) != job.network.outputs:
@@ -72,7 +72,7 @@ def _same_values(names: Sequence[str], job: Job, result: Quantization) -> list[s
     return [name_of(after_clamp(nodes[layers[name]].outputs[0])) for name in names]
 
 
-def _latencies(reference: Session, session: Session, sample: Feeds) -> dict[str, float]:
+def latencies(reference: Session, session: Session, sample: Feeds) -> dict[str, float]:
     """Return the least milliseconds of each on one sample, taken in turns."""
     best, rounds, stop = (
         {"float": np.inf, "quantized": np.inf},

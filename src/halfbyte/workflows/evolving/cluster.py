@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte.errors import HalfbyteError, brief, needs_extra
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
@@ -17,7 +17,6 @@ from halfbyte.storage import Budget, FeedShelf
 from halfbyte.workflows.calibration import MEMORY_BUDGET
 from halfbyte.workflows.evolving.scoring import Change, LocalScorer
 from halfbyte.workflows.exam import Exam, Marks
-from halfbyte.workflows.sources import needs_extra
 
 _RETRIES = 5
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -15,11 +16,18 @@ from halfbyte.grid import code_limits
 from halfbyte.methods.equalization import LEVELS
 from halfbyte.methods.fitting import LayerFitness
 from halfbyte.workflows.evolving.pairing import pair_layers
-from halfbyte.workflows.evolving.state import State
 from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Observations, observe
 from halfbyte.workflows.walk import LayerTask, rows_wanted
 from halfbyte.workflows.widths import WINOGRAD_ACTIVATION_BITS, WINOGRAD_CODE
+
+
+class Evolved(NamedTuple):
+    """`share` is the layer's error as a share of what it was, where that is known."""
+
+    name: str
+    record: QuantizedLayer
+    share: float | None
 
 
 class Coach:
@@ -79,14 +87,16 @@ class Coach:
         """Return one layer's fitness on the inputs that the model gives it as it now stands."""
         return self.task(name).fitness(self._inputs(self._frontier(self.network(changed)), name))
 
-    def sweep(self, state: State, effort: int | None) -> Iterator[State]:
-        """Evolve each layer in the order they run. These are a run's first steps."""
-        if state.step >= len(self._nodes):
+    def sweep(
+        self, done: int, changed: Mapping[str, QuantizedLayer], effort: int | None
+    ) -> Iterator[Evolved]:
+        """Evolve each layer in the order they run, after the first `done`."""
+        if done >= len(self._nodes):
             return
-        network = self.network(state.layers)
+        network = self.network(changed)
         frontier = self._frontier(network)
         for step, name in enumerate(self._nodes):
-            if step < state.step:  # Done before the checkpoint.
+            if step < done:
                 deque(self._inputs(frontier, name), 0)
                 continue
             old, task = self.start.layers[name], self.task(name)
@@ -98,14 +108,7 @@ class Coach:
             else:
                 new, share = task.fit(inputs), None
             network.layers[name] = replace(old, codes=new.codes, scale=new.scale, bias=new.bias)
-            state = replace(
-                state,
-                step=step + 1,
-                status="" if share is None else f"layer error {share:.1%} of what it was",
-                layers={**state.layers, name: network.layers[name]},
-                history=[*state.history, {"layer": name, "error_left": share}],
-            )
-            yield state
+            yield Evolved(name, network.layers[name], share)
 
     def _input(self, name: str) -> str:
         return name_of(self._nodes[name].inputs[0])

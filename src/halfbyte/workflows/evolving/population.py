@@ -83,13 +83,13 @@ class Population:
         fittest = sorted(range(len(ranks)), key=ranks.__getitem__)[: max(1, plan.population // 2)]
 
         best, layers = candidates[fittest[0]], state.layers
-        entry = {"layer": name, "selection": _figure(selection, ranks[fittest[0]]), "kept": False}
+        entry = {"layer": name, "selection": selection.figure(ranks[fittest[0]]), "kept": False}
         if fittest[0] >= len(parents):
             entry["kept"] = True
             if checker and self._held_back:
                 new, old = grades(checker, self._held_back, [best, current])
                 entry["kept"] = self._held_back.improves(new, old)
-                entry["held_back"] = _figure(selection, list(self._held_back.rank(new)))
+                entry["held_back"] = selection.figure(self._held_back.rank(new))
             if entry["kept"]:
                 layers = {**layers, name: best}
                 for by in filter(None, (scorer, checker)):
@@ -119,7 +119,3 @@ class Population:
         task = self._coach.task(name)
         repaired = task.record(fitness.repair(*task.unpack(child), int(rng.integers(2**31))))
         return replace(parent, codes=repaired.codes, bias=repaired.bias)
-
-
-def _figure(exam: Exam, rank: list[float]) -> float:
-    return -rank[0] if exam.has_truth else rank[1]

@@ -15,15 +15,25 @@ from halfbyte.workflows.evolving.plan import Plan
 from halfbyte.workflows.evolving.population import GENERATIONS, Population
 from halfbyte.workflows.evolving.state import Checkpoint, State
 from halfbyte.workflows.exam import Exam, Grade
-from halfbyte.workflows.ranking import RANKING_SAMPLES, least_sensitive_first
+from halfbyte.workflows.ranking import least_sensitive_first
+
+_TRACED_STEPS = 6
 
 log = logging.getLogger("halfbyte")
 
 
 class Run:
     def __init__(
-        self, coach: Coach, plan: Plan, reference: Session, metric: Metric | None, ray: Any
+        self,
+        coach: Coach,
+        plan: Plan,
+        reference: Session,
+        metric: Metric | None,
+        ray: Any,
+        traced: bool,
     ) -> None:
+        """If `traced`, the history gets the whole model's fitness on both sets of samples."""
+        self._traced = traced
         self._coach, self._plan, self._ray = coach, plan, ray
         self._reference, self._metric = reference, metric
         job = coach.job
@@ -40,6 +50,18 @@ class Run:
     @cached_property
     def _first_grade(self) -> Grade:
         return self.grade(State())
+
+    def trace(self, state: State) -> dict[str, float]:
+        session = Session(
+            write(self._coach.network(state.layers), packed=False), self._coach.job.threads
+        )
+        exams = {"selection": self._selection} | ({"held_back": self.judge} if self.guarded else {})
+        return {name: exam.figure(exam.rank(exam.sit(session))) for name, exam in exams.items()}
+
+    @cached_property
+    def _selection(self) -> Exam:
+        job = self._coach.job
+        return job.exam(job.calibration.fitted_originals, self._reference, self._metric)
 
     def until(self, deadline: float, checkpoint: Checkpoint | None) -> tuple[State, str]:
         """Return the last state, and why the run ended there."""
@@ -74,28 +96,38 @@ class Run:
         return state, "finished"
 
     def _steps(self, state: State) -> Iterator[State]:
-        coach, plan, job = self._coach, self._plan, self._coach.job
+        coach, plan = self._coach, self._plan
         if plan.seeding:
             effort = plan.generations if plan.fitness == "layer" else None
-            for state in coach.sweep(state, effort):  # noqa: B020 - each state leads to the next
+            for step in coach.sweep(state.step, state.layers, effort):
+                state = replace(
+                    state,
+                    step=state.step + 1,
+                    status=""
+                    if step.share is None
+                    else f"layer error {step.share:.1%} of what it was",
+                    layers={**state.layers, step.name: step.record},
+                    history=[*state.history, {"layer": step.name, "error_left": step.share}],
+                )
+                due = state.step % -(-self._sweep_steps // _TRACED_STEPS) == 0
+                if self._traced and (due or state.step == self._sweep_steps):
+                    last = state.history[-1] | self.trace(state)
+                    state = replace(state, history=[*state.history[:-1], last])
                 yield state
         if plan.fitness == "layer":
             return
-        originals = job.calibration.fitted_originals
         if state.step == self._sweep_steps:
             if state.layers and self.guarded:
                 gained = self.judge.improves(self.grade(state), self._first_grade)
                 state = state if gained else replace(state, layers={})
-            ranking = job.exam(originals[:RANKING_SAMPLES], self._reference, labelled=False)
-            state = replace(state, step=state.step + 1, status="", order=self._order(ranking))
+            state = replace(state, step=state.step + 1, status="", order=self._order())
             yield state
-        selection = job.exam(originals, self._reference, self._metric)
         held_back = self.judge if self.guarded else None
-        population = Population(coach, plan, selection, held_back, self._ray)
+        population = Population(coach, plan, self._selection, held_back, self._ray)
         yield from population.generations(state, self._sweep_steps + 1)
 
-    def _order(self, exam: Exam) -> list[str]:
+    def _order(self) -> list[str]:
         coach = self._coach
         names = {layer.name: name for name, layer in coach.pairs.items()}
         bits = {own: round(coach.start.layers[name].bits.mean()) for own, name in names.items()}
-        return [names[own] for own in least_sensitive_first(coach.job, exam, bits)]
+        return [names[own] for own in least_sensitive_first(coach.job, self._reference, bits)]

@@ -1,0 +1,20 @@
+"""Fill the template. Everything that it is given is escaped."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+
+from halfbyte.report import charts
+
+
+def render(facts: Mapping[str, Any]) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("halfbyte.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html").render(charts=charts, **facts)
+    return page.encode(errors="replace")
