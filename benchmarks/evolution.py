@@ -34,7 +34,7 @@ CASES = [
         "cifar 8 bits",
         CIFAR,
         f"{NEAREST} --weights=8",
-        (f"{MODEL} --time=60", f"{PLAIN} --time=60"),
+        (f"{MODEL} --time=30", f"{PLAIN} --time=30"),
     ),
     Case(
         "resnet18 fixed-point", RESNET18, f"{FIXED_POINT} --weights=6", ("", f"{PLAIN} --time=45")

@@ -16,7 +16,10 @@ from protocol import CIFAR, Task, measure, print_header, print_row
 MODELS = (CIFAR, RESNET18, VGG16, "timm/inception_v3.tv_in1k")
 # Each verb as a command, and as a call in a process that has imported what it needs.
 VERBS = {
-    "quantize": ("quantize {float} --data {data} --samples {n} -o {ours}", "quantize(F, D, samples=N).save(Q)"),
+    "quantize": (
+        "quantize {float} --data {data} --samples {n} --allow-collapse -o {ours}",
+        "quantize(F, D, samples=N, allow_collapse=True).save(Q)",
+    ),
     "quantize --method nearest": (
         "quantize {float} --data {data} --method nearest --allow-collapse -o {rough}",
         "quantize(F, D, method='nearest', allow_collapse=True).save(R)",
@@ -29,9 +32,12 @@ VERBS = {
     "evaluate": ("evaluate {ours} --data {data} --reference {float}", "evaluate(Q, D, F)"),
     "inspect": ("inspect {ours}", "inspect(Q)"),
     "export": ("export {ours} -o {out}", "export(Q, OUT)"),
-    "run": ("run {ours} {data}", "Engine(Q); [it.run(None, {it.inputs[0].name: x[None]}) for x in np.load(D)]"),
+    "run": (
+        "run {ours} {data}",
+        "Engine(Q); [it.run(None, {it.inputs[0].name: x[None]}) for x in np.load(D)]",
+    ),
     "bench": ("bench {ours} --seconds 0.5", "bench(Q, seconds=0.5)"),
-}  # fmt: skip
+}
 SCRIPT = """
 import time, pathlib, numpy as np, halfbyte, halfbyte.workflows.evolving.run
 F, D, N, Q, R, OUT = {float!r}, {data!r}, {n}, {ours!r}, {rough!r}, {out!r}
