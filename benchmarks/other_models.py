@@ -137,7 +137,7 @@ def main(
     cases["faster_rcnn"] = faster_rcnn, "coco", {"mean": 0, "std": 1, "samples": 16}, 8
     cases["detr"] = detr, "coco", IMAGENET | {"crop": 480, "samples": 32}, 24
     cases["vit"] = vit, "imagenet", HALF | {"crop": 224, "samples": 48}, 150
-    print_header("", "MB", "distance", "integer layers", "ms (float)", "seconds")
+    print_header("", "MB", "distance", "integer layers", "ms (float)", "engine speed", "seconds")
     for name, (make, folder, options, scored) in cases.items():
         if not any(fnmatch(name, pattern) for pattern in only or ["*"]):
             continue
@@ -145,7 +145,7 @@ def main(
         try:
             small = halfbyte.quantize(model, data / folder / "calibration", **options)
         except HalfbyteError as error:
-            print_row([name, "", f"refused: {error}", "", "", ""])
+            print_row([name, "", f"refused: {error}", "", "", "", ""])
             continue
         seconds, times = time.perf_counter() - started, small.findings["milliseconds"]
         scores = halfbyte.evaluate(small, photos, model, samples=scored)
@@ -157,9 +157,10 @@ def main(
         kernels = [layer.integer_kernel for layer in halfbyte.inspect(small).layers]
         sizes = f"{small.notes['float_bytes'] / 1e6:.3g} → {len(small.content) / 1e6:.3g}"
         speed = f"{times['quantized']:.3g} ({times['float']:.3g})"
-        print_row(
-            [name, sizes, distance, f"{sum(kernels)} of {len(kernels)}", speed, f"{seconds:.0f}"]
-        )
+        timed = halfbyte.bench(small, seconds=1.5, threads=1)["milliseconds"]
+        engine = f"{timed['ONNX Runtime'] / timed['halfbyte']:.2f}x"
+        integer = f"{sum(kernels)} of {len(kernels)}"
+        print_row([name, sizes, distance, integer, speed, engine, f"{seconds:.0f}"])
 
 
 if __name__ == "__main__":
