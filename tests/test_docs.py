@@ -6,9 +6,10 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
-from models import Residual, pictures, settled
+from models import Residual, exported, pictures, settled
 from PIL import Image
 
 from halfbyte.cli import main
@@ -16,14 +17,15 @@ from halfbyte.cli import main
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_examples_in_the_docs(model_file, monkeypatch):
-    monkeypatch.chdir(model_file.parent)
-    model_file.rename("model.onnx")
+def test_the_examples_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module, x = settled(Residual), torch.from_numpy(pictures(48))
+    module.head[2].bias.detach()[0] += 1  # An untrained model's classes are all but tied.
+    onnx.save(exported(module), "model.onnx")
     for seed, folder in enumerate(map(Path, ("photos", "validation"))):
         folder.mkdir()
         for index, picture in enumerate((pictures(24, seed) * 60 + 128).clip(0, 255)):
             Image.fromarray(picture.transpose(1, 2, 0).astype("u1")).save(folder / f"{index}.jpg")
-    module, x = settled(Residual), torch.from_numpy(pictures(48))
     loader = torch.utils.data.DataLoader(list(zip(x, module(x).argmax(1), strict=True)), 16)
     count = 0
     for page in ("docs/guide.md", "README.md", "docs/engine.md", "docs/methods.md"):

@@ -1,4 +1,4 @@
-"""The `halfbyte` command."""
+"""The `halfbyte` command. Heavy modules load inside its verbs, so that --help answers at once."""
 
 import logging
 import sys
@@ -7,9 +7,25 @@ from typing import NoReturn
 
 import typer
 
-from halfbyte.cli.commands import app
+from halfbyte.cli.making import evolve, quantize, sensitivity
+from halfbyte.cli.using import bench, evaluate, export, inspect, run
 from halfbyte.errors import HalfbyteError
 from halfbyte.workflows.invocation import ARGUMENTS
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    help="""Turn a trained convolutional network into a 4-bit ONNX file without retraining.
+
+    \b
+    halfbyte quantize timm/resnet18.tv_in1k -o r18.onnx
+    halfbyte quantize model.onnx --data photos/ --max-size 4 -o small.onnx --report small.html
+    halfbyte run r18.onnx cat.jpg
+    """,
+)
+for command in (quantize, evolve, sensitivity, evaluate, inspect, export, run, bench):
+    app.command()(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -5,7 +5,7 @@ import math
 import time as clock
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,7 @@ from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.errors import HalfbyteError, needs_extra
 from halfbyte.files import PathLike, check_output, write_atomically
 from halfbyte.format.foreign import read_foreign
-from halfbyte.format.reader import is_unpacked, read
-from halfbyte.format.writer import write
+from halfbyte.format.reader import is_unpacked
 from halfbyte.model import QuantizedModel, notes_of
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
@@ -29,7 +28,7 @@ from halfbyte.workflows.evolving.plan import Plan
 from halfbyte.workflows.evolving.state import Checkpoint, State, fingerprint
 from halfbyte.workflows.exam import Exam, Grade
 from halfbyte.workflows.invocation import prepare_report
-from halfbyte.workflows.settings import Settings, check_amount, check_count
+from halfbyte.workflows.settings import check_amount, check_count
 from halfbyte.workflows.sources import check_data, data_files, open_model
 
 _LEAST_HELD_BACK = 4
@@ -92,9 +91,7 @@ def evolve(
     if checkpoint is not None:
         check_output(checkpoint, sources)
     start, judge = Session(source.proto, threads), Session(original.proto, threads)
-    if [(x.name, x.shape[1:]) for x in start.inputs] != [
-        (x.name, x.shape[1:]) for x in judge.inputs
-    ]:
+    if len({tuple((x.name, x.shape[1:]) for x in side.inputs) for side in (start, judge)}) > 1:
         raise HalfbyteError(
             f"the file takes {start.inputs[0]} and the reference {judge.inputs[0]}; give the float "
             "model that the file was quantized from"
@@ -109,51 +106,25 @@ def evolve(
         )
 
     with needs_extra():
-        from halfbyte.graph.network import Network
         from halfbyte.workflows.evolving.coach import Coach
-        from halfbyte.workflows.evolving.pairing import adopt
         from halfbyte.workflows.evolving.run import Run
-        from halfbyte.workflows.job import Job, torch_settings
+        from halfbyte.workflows.job import torch_settings
         from halfbyte.workflows.verification import write_checked
 
     content = source.proto.SerializeToString()
     checks: dict[str, Any] = {}
     cluster = connected(ray, threads) if ray else nullcontext()
     with torch_settings(device, threads) as place, cluster as connection:
-        network = Network(original.proto, calibration.samples[0], place)
-        job = Job(network, calibration, Settings(seed=seed), progress)
-        if not notes_of(source.proto):
-            records = read(write(adopt(source.proto, job)))
-            records.notes |= {
-                "float_bytes": original.proto.ByteSize(),
-                "real_samples": calibration.real,
-            }
-            job = replace(job, network=Network(original.proto, calibration.samples[0], place))
-        else:
-            records = read(source.proto)
-        job = replace(
-            job,
-            settings=Settings(seed=seed, scales=records.notes["settings"].get("scales", "channel")),
-        )
-        coach = Coach(job, records)
-        run, saved = Run(coach, plan, judge, metric, connection, report is not None), None
-        before = run.judge.sit(start)
+        coach = Coach.of(source.proto, original.proto, calibration, place, seed, progress)
+        job, run = coach.job, Run(coach, plan, judge, metric, connection, report is not None)
+        before, saved = run.judge.sit(start), None
         if checkpoint is not None:
-            settings = repr((plan, version("halfbyte"), str(place), job.threads))
-            parts: list[bytes | str] = [
-                content,
-                original.proto.SerializeToString(),
-                settings,
-                _identity(metric),
-            ]
-            # A metric may close over values that its text does not show, but its result does.
-            parts += [
-                fingerprint(_contents(calibration)),
-                repr(run.judge.reference.score),
-                repr(before.score),
-            ]
-            key = fingerprint(parts)
-            saved = Checkpoint(Path(checkpoint), key, records.layers)
+            # A metric may close over values that its text does not show, but its results do.
+            scores = run.judge.reference.score, before.score
+            facts = plan, version("halfbyte"), place, job.threads, _identity(metric), scores
+            models = content, original.proto.SerializeToString()
+            key = fingerprint([*models, repr(facts), fingerprint(_contents(calibration))])
+            saved = Checkpoint(Path(checkpoint), key, coach.start.layers)
         state, stopped = run.until(started + (time or math.inf), saved)
         after = run.grade(state) if state.layers else before
         gained = bool(state.layers) and (not run.guarded or run.judge.improves(after, before))

@@ -7,17 +7,26 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import onnx
+import torch
 from torch import Tensor
 
 from halfbyte.format.nodes import name_of, operand
+from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization, QuantizedLayer
+from halfbyte.format.writer import write
+from halfbyte.graph.network import Network
 from halfbyte.graph.simulation import Frontier, Simulation
 from halfbyte.grid import code_limits
 from halfbyte.methods.equalization import LEVELS
 from halfbyte.methods.fitting import LayerFitness
-from halfbyte.workflows.evolving.pairing import pair_layers
+from halfbyte.model import notes_of
+from halfbyte.progress import Tracker
+from halfbyte.workflows.calibration import Calibration
+from halfbyte.workflows.evolving.pairing import adopt, pair_layers
 from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Observations, observe
+from halfbyte.workflows.settings import Settings
 from halfbyte.workflows.walk import LayerTask, rows_wanted
 from halfbyte.workflows.widths import WINOGRAD_ACTIVATION_BITS, WINOGRAD_CODE
 
@@ -38,6 +47,27 @@ class Coach:
         self._nodes = {name_of(n): n for n in start.model.graph if n.name in start.layers}
         weights = {name: _without_factors(start.layers[name]) for name in self._nodes}
         self.pairs = pair_layers(weights, job.network.layers)
+
+    @classmethod
+    def of(
+        cls,
+        quantized: onnx.ModelProto,
+        original: onnx.ModelProto,
+        calibration: Calibration,
+        device: torch.device,
+        seed: int,
+        progress: Tracker,
+    ) -> "Coach":
+        def new_job(scales: str) -> Job:
+            network = Network(original, calibration.samples[0], device)
+            return Job(network, calibration, Settings(seed=seed, scales=scales), progress)
+
+        if notes_of(quantized):
+            start = read(quantized)
+        else:
+            start = read(write(adopt(quantized, new_job("channel"))))
+            start.notes |= {"float_bytes": original.ByteSize(), "real_samples": calibration.real}
+        return cls(new_job(start.notes.get("settings", {}).get("scales", "channel")), start)
 
     @cached_property
     def _seen(self) -> Observations:
@@ -74,7 +104,7 @@ class Coach:
             *layer.rescaled(before, after),
             job.tensor(record.bits),
             self.limits(name),
-            self.start.notes["settings"].get("scales", "channel"),
+            job.settings.scales,
             grid if record.integer else None,
             self._seen.targets[layer.name],
             factors,
