@@ -42,7 +42,7 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch):
 
 
 def test_the_detection_metric_scores_known_boxes(tmp_path):
-    metric = runpy.run_path(ROOT / "examples/detection.py")["mean_precision"]
+    metric = runpy.run_path(f"{ROOT}/examples/detection.py")["mean_precision"]
     (tmp_path / "eval_boxes").mkdir()
     (tmp_path / "eval_boxes/a.txt").write_text("3 0.25 0.5 0.5 0.5\n7 0.8 0.8 0.1 0.1\n")
     output = np.zeros((1, 85, 4, 4), "f4")
@@ -57,6 +57,6 @@ def test_the_autoencoder_keeps_its_f1(tmp_path, capsys):
     table[:, 9] = np.arange(560) >= 480
     table[480:, 1:9] += 30
     np.savetxt(tmp_path / "valve/0.csv", table, delimiter=";", header="titles")
-    runpy.run_path(ROOT / "examples/anomaly.py")["main"](tmp_path)
+    runpy.run_path(f"{ROOT}/examples/anomaly.py")["main"](tmp_path)
     pairs = re.findall(r"F1 (\S+) \(float (\S+)\)", capsys.readouterr().out)
     assert len(pairs) == 6 and all(abs(float(a) - float(b)) < 2 < 90 < float(b) for a, b in pairs)

@@ -27,6 +27,7 @@ from halfbyte.workflows.verification import latencies
 _RANKED_SAMPLES = 16
 _HISTOGRAM_SAMPLES = 8
 _HISTOGRAMS = 12
+_ROLES = {"Identity": "copy"}
 _VALUES = 1 << 17
 
 
@@ -121,7 +122,12 @@ def _clipping(network: Quantization, job: Job, indices: Sequence[int]) -> list[d
     nearest = next(iter(network.layers))
     for node in network.model.graph:
         nearest = name_of(node) if node.name in network.layers else nearest
-        layer_of |= {name_of(value): nearest for value in node.outputs}
+        label = (
+            nearest
+            if node.name == nearest
+            else f"{nearest}, {_ROLES.get(node.op_type, node.op_type)}"
+        )
+        layer_of |= {name_of(value): label for value in node.outputs}
     rows = []
     for name in sorted(seen, key=lambda name: -np.mean(beyond[name]))[:_HISTOGRAMS]:
         grid = network.activations[name]
