@@ -4,6 +4,8 @@ Grids are asymmetric and per channel. Each layer's output is quantized and resid
 float, so the file runs on float kernels.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,9 @@ def run(job: Job) -> Quantization:
         shapes = job.network.shapes
         dense = {name_of(layer.output) for layer in job.layers if not layer.kernel}
         names = [_unclamped(point) for point in points]
-        watched = {n: Watch(1 if len(shapes[n]) > 2 and n not in dense else None) for n in names}
+        # With one position a sample, a few samples cannot give each channel a range.
+        maps = {name for name in names if math.prod(shapes[name][2:]) > 1} - dense
+        watched = {name: Watch(1 if name in maps else None) for name in names}
         summaries = observe(job, watched).summaries
         for point, name in zip(points, names, strict=True):
             shape = () if watched[name].axis is None else (-1, *[1] * (len(shapes[name]) - 2))
