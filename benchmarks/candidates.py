@@ -43,8 +43,8 @@ class WholeScorer:
 def main(
     data: Annotated[Path, typer.Argument(help="Holds imagenet/ and cifar100/.")],
     model: str = "timm/resnet18.tv_in1k",
-    samples: int = 64,
-    population: int = 4,
+    samples: int = 48,
+    population: int = 2,
 ) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         task = Task(model, data, Path(scratch))

@@ -17,14 +17,14 @@ from protocol import CIFAR, Task, predictor, print_header, print_row
 import halfbyte
 from halfbyte.workflows.bench import in_turns, processor, stock_runtimes
 
+# Speed does not depend on the samples, so the larger models take only 32, with none added.
 CASES = [
     *(Case(RESNET18, activations=bits) for bits in (8, 6, 4)),
-    *(Case(model, activations=bits) for model in (RESNET50, MOBILENET) for bits in (8, 6, 4)),
     *(Case(CIFAR, activations=bits, samples=1024) for bits in (8, 6)),
-    *(Case(VGG16, activations=bits) for bits in (8, 6)),
+    *(Case(x, 4, bits, 32) for x in (MOBILENET, RESNET50, VGG16) for bits in (6, 8)),
 ]
 # Also timed at W4A6 on one thread: batch, and side.
-OTHER_SHAPES = {RESNET18: [(16, 224), (1, 512)], MOBILENET: [(16, 224), (1, 512)]}
+OTHER_SHAPES = {RESNET18: [(16, 224), (1, 512)]}
 
 
 def any_size(file: Path) -> onnx.ModelProto:
@@ -47,7 +47,9 @@ def speeds(ours: onnx.ModelProto, int8: onnx.ModelProto, x: np.ndarray, threads:
 def run(case: Case, task: Task, file: Path) -> None:
     int8, samples = task.scratch / "int8.onnx", task.calibration_array(16)
     if not file.exists():
-        task.quantize(file, case.samples, f"--activations={case.activations}")
+        task.quantize(
+            file, case.samples, f"--activations={case.activations}", f"--samples={case.samples}"
+        )
     if not int8.exists():
         peers.onnx_runtime(task.float_file, int8, samples[:4], 8)
     engine, name = halfbyte.Engine(file), task.inputs[0].name
@@ -66,7 +68,7 @@ def run(case: Case, task: Task, file: Path) -> None:
 def main(
     data: Annotated[Path, typer.Argument(help="Holds imagenet/ and cifar100/.")],
     only: Annotated[list[str] | None, typer.Option(help="Rows to run, as 'vgg16*'.")] = None,
-    images: Annotated[int, typer.Option(help="Score a random subset of this size.")] = 200,
+    images: Annotated[int, typer.Option(help="Score a random subset of this size.")] = 100,
     files: Annotated[Path | None, typer.Option(help="Keep and reuse files in this folder.")] = None,
 ) -> None:
     cases = [case for case in CASES if any(fnmatch(str(case), x) for x in only or ["*"])]

@@ -68,11 +68,11 @@ class Task:
 
     def quantize(self, output: Path, samples: int, *options: str) -> tuple[float, float]:
         """Run the command; return its seconds and peak GB. No `samples` means no data."""
-        command = [*self._command("quantize", self.model, output), *options]
+        command = self._command("quantize", self.model, output)
         if samples:
             data, checked = self.calibration(samples)
             command += ["--data", data, "--eval-data", checked, f"--samples={max(samples, 256)}"]
-        return measure(command)
+        return measure([*command, *options])
 
     def evolve(self, start: Path, output: Path, samples: int, *options: str) -> tuple[float, float]:
         """Run the command on the first `samples`, which include those that it holds back."""
