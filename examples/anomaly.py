@@ -17,6 +17,7 @@ from torch import nn
 import halfbyte
 
 WINDOW, TRAINING_ROWS, SENSORS = 32, 400, 8
+REACH = 10  # Readings are in standard deviations, and held within this many.
 
 
 def windows(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -26,6 +27,7 @@ def windows(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         table = np.loadtxt(path, np.float32, delimiter=";", skiprows=1, usecols=range(1, 10))
         normal = table[:TRAINING_ROWS, :SENSORS]
         readings = (table[:, :SENSORS] - normal.mean(0)) / (normal.std(0) + 1e-6)
+        readings = readings.clip(-REACH, REACH)
         views = np.lib.stride_tricks.sliding_window_view(readings, WINDOW, 0)
         training.append(views[: TRAINING_ROWS - WINDOW + 1])
         test.append(views[TRAINING_ROWS - WINDOW + 1 :])
@@ -51,6 +53,13 @@ def trained(samples: np.ndarray, epochs: int = 12) -> nn.Module:
     return model.eval()
 
 
+def with_faults(training: np.ndarray) -> np.ndarray:
+    """Shift random sensors. Grids end where calibration does, and anomalies lie beyond normal."""
+    rng, shape = np.random.default_rng(0), (len(training), SENSORS, 1)
+    shifts = rng.uniform(-REACH, REACH, shape) * (rng.random(shape) < 0.25)
+    return (training + shifts).clip(-REACH, REACH).astype(np.float32)
+
+
 def residuals(inputs: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     return np.abs(outputs - inputs).mean((1, 2))
 
@@ -73,15 +82,16 @@ def main(folder: Path) -> None:
             flush=True,
         )
 
+    data = with_faults(training)
     for bits in (5, 4):
         options = {"weights": bits, "samples": 2048}
-        nearest = halfbyte.quantize(model, training, method="nearest", **options)
+        nearest = halfbyte.quantize(model, data, method="nearest", **options)
         report(f"W{bits}A8 nearest", nearest)
         report(
             f"W{bits}A8 nearest, then evolve",
-            halfbyte.evolve(nearest, model, training, samples=2048),
+            halfbyte.evolve(nearest, model, data, samples=2048),
         )
-        report(f"W{bits}A8 default", halfbyte.quantize(model, training, **options))
+        report(f"W{bits}A8 default", halfbyte.quantize(model, data, **options))
 
 
 if __name__ == "__main__":

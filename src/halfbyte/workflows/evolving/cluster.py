@@ -51,27 +51,26 @@ def connected(address: str, threads: int | None) -> Iterator[Any]:
 
 
 class Worker:
-    """Holds the model and one shard of the samples. Ray rebuilds it from these if it dies."""
+    """Holds the model and one shard of the samples. Every call says where to find all that it
+    lacks, so one that Ray has restarted carries on."""
 
-    def __init__(self, references: list[Any], device: Any) -> None:
-        """`references` are to the model, the key, and each batch with its float outputs."""
+    def __init__(self, device: Any) -> None:
+        self._device, self._accepted = device, 0
+        self._scorer: LocalScorer | None = None
+
+    def marks(self, references: list[Any], *changes: Change) -> list[list[Marks]]:
+        """The first reference is to the worker's share, and the rest to the accepted changes."""
         import ray
 
-        model, key, *shard = ray.get(references)
-        budget = Budget(MEMORY_BUDGET)
-        batches, answers = FeedShelf(budget), FeedShelf(budget)
-        batches.extend(feeds for feeds, _ in shard)
-        answers.extend(outputs for _, outputs in shard)
-        network = read(onnx.load_from_string(model))
-        self._scorer = LocalScorer(
-            network, batches, replace(key, answers=answers), budget, 1, device
-        )
-        self._accepted = 0
-
-    def marks(self, accepted: list[Any], *changes: Change) -> list[list[Marks]]:
-        """`accepted` refers to every change accepted so far. Only the new ones are fetched."""
-        import ray
-
+        share, *accepted = references
+        if self._scorer is None:
+            model, key, *shard = ray.get(ray.get(share))
+            budget = Budget(MEMORY_BUDGET)
+            batches, answers = FeedShelf(budget), FeedShelf(budget)
+            batches.extend(feeds for feeds, _ in shard)
+            answers.extend(outputs for _, outputs in shard)
+            network, key = read(onnx.load_from_string(model)), replace(key, answers=answers)
+            self._scorer = LocalScorer(network, batches, key, budget, 1, self._device)
         for change in ray.get(accepted[self._accepted :]):
             self._scorer.accept(change)
         self._accepted = len(accepted)
@@ -90,27 +89,22 @@ class RayScorer:
         rows = min(processors, population)
         columns = min(processors // rows, self._batches)
         actor = ray.remote(num_cpus=1, max_restarts=_RETRIES, max_task_retries=_RETRIES)(Worker)
-        # These references must outlive the workers that may be rebuilt from them.
-        self._model = ray.put(write(network, packed=False).SerializeToString())
-        self._shards = [
-            ray.put((exam.batches[b], exam.key.answers[b])) for b in range(self._batches)
+        model = ray.put(write(network, packed=False).SerializeToString())
+        batches = [ray.put((exam.batches[b], exam.key.answers[b])) for b in range(self._batches)]
+        self._shares = [
+            ray.put([model, ray.put(exam.key.for_batches(own)), *batches[own]])
+            for own in (slice(column, None, columns) for column in range(columns))
         ]
-        self._keys = [
-            ray.put(exam.key.for_batches(slice(c, None, columns))) for c in range(columns)
-        ]
-        self.workers = [
-            [
-                actor.remote([self._model, key, *self._shards[c::columns]], device)
-                for c, key in enumerate(self._keys)
-            ]
-            for _ in range(rows)
-        ]
+        self.workers = [[actor.remote(device) for _ in range(columns)] for _ in range(rows)]
 
     def marks(self, changes: Sequence[Change]) -> list[list[Marks]]:
         ray, rows, columns = self._ray, len(self.workers), len(self.workers[0])
         sent = [ray.put(change) for change in changes]
         calls = [
-            [worker.marks.remote(self._accepted, *sent[index::rows]) for worker in row]
+            [
+                worker.marks.remote([share, *self._accepted], *sent[index::rows])
+                for worker, share in zip(row, self._shares, strict=True)
+            ]
             for index, row in enumerate(self.workers[: len(sent)])
         ]
         try:
