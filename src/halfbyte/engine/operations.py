@@ -143,3 +143,10 @@ def divide(network: Quantization, everywhere: bool) -> list[Segment]:
         needed.update(inputs)
         segments.append(Segment(members, list(map(name_of, inputs)), outputs, native))
     return segments[::-1]
+
+
+def pays(network: Quantization, segments: list[Segment]) -> bool:
+    """Cutting a graph costs ONNX Runtime some speed, so kernels must get most of the weights."""
+    taken = {name_of(x.node) for segment in segments if segment.native for x in segment.operations}
+    sizes = {name: layer.codes.size for name, layer in network.layers.items()}
+    return 2 * sum(size for name, size in sizes.items() if name in taken) > sum(sizes.values())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from halfbyte.engine.operations import divide
+from halfbyte.engine.operations import divide, pays
 from halfbyte.engine.runners import KernelRunner, RuntimeRunner, coded_names, run_session
 from halfbyte.engine.target import TARGET
 from halfbyte.engine.tensors import Coding
@@ -100,7 +100,9 @@ class Engine:
         network = read(proto)
         segments = divide(network, everywhere)
         made = {name for segment in segments for name in segment.outputs}
-        if any(x.native for x in segments) and all(port.name in made for port in self._outputs):
+        if (any(x.native for x in segments) if everywhere else pays(network, segments)) and all(
+            port.name in made for port in self._outputs
+        ):
             self._runners = [
                 KernelRunner(network, segment, self.threads, self._pool, {})
                 if segment.native
