@@ -91,6 +91,11 @@ KINDS = {
         up=w(32, 8).T,
         down=w(8, 32).T,
     ),
+    "computed sizes": between(
+        "s = Shape(a) c = Conv(a, k) d = Relu(c) e = Conv(d, k) b = Resize(e, , , s)",
+        "N, 3, H, W",
+        k=w(8, 8, 2, 2),
+    ),
     "sequence": between(
         """s = SplitToSequence<axis=1>(a, half) p = SequenceAt(s, zero) c = Conv(p, k)
         q = SequenceAt(s, one) b = Concat<axis=1>(c, q)""",
@@ -171,7 +176,8 @@ def test_each_kind_of_graph(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["transposed", "float16", "dynamic", "integer input", "If", "sequence"]
+    "kind",
+    ["transposed", "float16", "dynamic", "integer input", "If", "sequence", "computed sizes"],
 )
 def test_the_other_verbs_take_them_too(kind):
     model, data = KINDS[kind], samples(KINDS[kind], 40, 0)

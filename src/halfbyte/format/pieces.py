@@ -33,7 +33,8 @@ def cut(
     for value in graph.inputs:
         dtype, shape = inputs[name_of(value)]
         value.type = ir.TensorType(ir.DataType.from_numpy(dtype))
-        value.shape = None if shape is None else ir.Shape(shape)
+        # ONNX takes a vector of sizes whose length is unknown to be empty.
+        value.shape = None if shape is None or dtype == np.int64 else ir.Shape(shape)
         if value.name in coded:
             decoder = convert("DequantizeLinear", value)
             redirect(value, decoder.outputs[0], but=decoder)
