@@ -104,6 +104,9 @@ class FeedShelf:
                     self._shelves[name] = Shelf(self._budget)
                 self._shelves[name].append(array)
 
+    def is_uniform(self, name: str) -> bool:
+        return len(set(self._shelves[name].shapes())) == 1
+
     def layout(self, name: str) -> tuple[np.dtype, list[int | None] | None]:
         """Return the type and shape that all arrays of one name have, with None where they vary.
 

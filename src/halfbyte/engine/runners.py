@@ -14,7 +14,7 @@ from halfbyte.engine.plan import Plan
 from halfbyte.engine.tensors import NoKernel, require
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.nodes import name_of
-from halfbyte.format.pieces import cut
+from halfbyte.format.pieces import cut, is_sizes
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.runtime import Feeds, open_session
@@ -46,8 +46,10 @@ class RuntimeRunner:
 
     def run(self, values: Feeds) -> Feeds:
         feeds = {name: values[name] for name in self.segment.inputs}
-        if (key := tuple((x.dtype, x.ndim) for x in feeds.values())) not in self._sessions:
-            layouts = {name: (x.dtype, [None] * x.ndim) for name, x in feeds.items()}
+        layouts = {
+            k: (x.dtype, x.shape if is_sizes(x) else (None,) * x.ndim) for k, x in feeds.items()
+        }
+        if (key := tuple(layouts.values())) not in self._sessions:
             try:
                 piece = cut(
                     self._network, layouts, self.segment.outputs, coded_names(self._network)

@@ -8,7 +8,14 @@ import onnx_ir as ir
 from halfbyte.format.nodes import Editor, name_of, redirect
 from halfbyte.format.records import Quantization
 
+_MOST_AXES = 8
+
 Layout = tuple[np.dtype, Sequence[int | None] | None]
+
+
+def is_sizes(array: np.ndarray) -> bool:
+    """Say whether this may be a vector of sizes, which ONNX takes as empty if it has no length."""
+    return array.dtype == np.int64 and array.ndim == 1 and len(array) <= _MOST_AXES
 
 
 def cut(
@@ -33,8 +40,7 @@ def cut(
     for value in graph.inputs:
         dtype, shape = inputs[name_of(value)]
         value.type = ir.TensorType(ir.DataType.from_numpy(dtype))
-        # ONNX takes a vector of sizes whose length is unknown to be empty.
-        value.shape = None if shape is None or dtype == np.int64 else ir.Shape(shape)
+        value.shape = None if shape is None else ir.Shape(shape)
         if value.name in coded:
             decoder = convert("DequantizeLinear", value)
             redirect(value, decoder.outputs[0], but=decoder)

@@ -12,7 +12,7 @@ from halfbyte.engine.operations import divide
 from halfbyte.engine.runners import KernelRunner
 from halfbyte.engine.target import TARGET
 from halfbyte.format.nodes import SEQUENCE_MAKERS, is_op, name_of, reads
-from halfbyte.format.pieces import Layout, cut
+from halfbyte.format.pieces import Layout, cut, is_sizes
 from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.format.writer import write
 from halfbyte.runtime import Feeds, open_session
@@ -124,6 +124,9 @@ class Rerunner:
 
     def _cut(self, outputs: Sequence[str]) -> Quantization:
         inputs: dict[str, Layout] = {name: self._live.layout(name) for name in self._live.names}
+        for name, array in self._live[0].items():
+            if is_sizes(array) and self._live.is_uniform(name):
+                inputs[name] = array.dtype, array.shape
         return cut(self.network, inputs, outputs, () if self._device == ENGINE else self._coded)
 
     def _open(self, piece: Quantization) -> Piece:

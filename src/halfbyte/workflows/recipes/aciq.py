@@ -6,10 +6,11 @@ float, so the file runs on float kernels.
 
 import math
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import clamp_bounds, name_of, operand
+from halfbyte.format.nodes import clamp_bounds, name_of, operand, produced_by
 from halfbyte.format.records import Quantization, QuantizedLayer
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Point, place_on_outputs
@@ -31,8 +32,11 @@ def run(job: Job) -> Quantization:
         shapes = job.network.shapes
         dense = {name_of(layer.output) for layer in job.layers if not layer.kernel}
         names = [_unclamped(point) for point in points]
-        # With one position a sample, a few samples cannot give each channel a range.
-        maps = {name for name in names if math.prod(shapes[name][2:]) > 1} - dense
+        # A dense layer may be written as a convolution whose output has one position.
+        sources = {
+            name: name_of(_pooled(p.measured)) for p, name in zip(points, names, strict=True)
+        }
+        maps = {name for name in names if math.prod(shapes[sources[name]][2:]) > 1} - dense
         watched = {name: Watch(1 if name in maps else None) for name in names}
         summaries = observe(job, watched).summaries
         for point, name in zip(points, names, strict=True):
@@ -42,6 +46,12 @@ def run(job: Job) -> Quantization:
     for layer in job.progress(job.layers, "Rounding layers"):
         result.layers[layer.name] = _layer(job, layer)
     return result
+
+
+def _pooled(value: ir.Value) -> ir.Value:
+    """Return what a pooled value was pooled from, and any other as it is."""
+    node = produced_by(value, "AveragePool", "GlobalAveragePool", "MaxPool")
+    return operand(node, 0) if node else value
 
 
 def _unclamped(point: Point) -> str:
