@@ -14,9 +14,9 @@ import onnx
 from halfbyte.data.folders import find_images
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import batches, read_samples
-from halfbyte.engine.timing import median_milliseconds
 from halfbyte.metrics import Scores, Tally
 from halfbyte.runtime import Feeds, Session, model_inputs
+from halfbyte.timing import median_milliseconds
 from halfbyte.workflows.bench import stock_runtimes
 from halfbyte.workflows.sources import open_model
 

@@ -160,6 +160,5 @@ def test_the_base_install_needs_no_torch(halfbyte, quantized):
         "evaluate q.onnx --data data.npy --reference float.onnx",
     ):
         assert bare(line).returncode == 0
-    assert (
-        "pip install '.[quantize]'" in bare("quantize float.onnx --data data.npy -o r.onnx").stderr
-    )
+    refusal = bare("quantize float.onnx --data data.npy -o r.onnx").stderr
+    assert f'{sys.executable} -m pip install "halfbyte[quantize]==' in refusal

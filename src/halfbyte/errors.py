@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -36,9 +37,25 @@ def needs_extra() -> Iterator[None]:
         if error.name not in _EXTRAS:
             raise
         raise HalfbyteError(
-            f"this needs {error.name}; in the halfbyte folder run: "
-            f"pip install '.[{_EXTRAS[error.name]}]'"
+            f"this needs {error.name}; run: {_install_line(_EXTRAS[error.name])}"
         ) from error
+
+
+def _install_line(extra: str) -> str:
+    """This Python already has this version, so pip adds only the extra, from any folder."""
+    from importlib.metadata import version
+
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return f'{python} -m pip install "halfbyte[{extra}]=={version("halfbyte")}"'
+
+
+@contextmanager
+def damaged_file() -> Iterator[None]:
+    """Turn the ways in which a malformed graph fails into one message."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AssertionError, RuntimeError) as error:
+        raise HalfbyteError(f"the file is damaged ({brief(error)}); quantize again") from error
 
 
 def brief(error: BaseException) -> str:

@@ -9,16 +9,14 @@ from typing import Any
 
 import numba
 
+# Every file whose functions or constants a kernel may have compiled in.
+_COMPILED = ("jit.py", "grid.py", "methods/*.py", "engine/*.py")
+
 
 @cache
 def _kernel_digest() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    compiled = (
-        text
-        for text in sources
-        if b"@kernel" in text or b"halfbyte.engine" in text or b"numba" in text
-    )
-    return hashlib.sha256(b"".join(compiled)).hexdigest()[:8]
+    files = (path for pattern in _COMPILED for path in sorted(Path(__file__).parent.glob(pattern)))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:8]
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:

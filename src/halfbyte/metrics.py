@@ -69,13 +69,19 @@ def choices(outputs: Sequence[np.ndarray]) -> np.ndarray:
     return outputs[0].reshape(len(outputs[0]), -1).argmax(1)
 
 
+def output_sums(output: np.ndarray) -> tuple[float, float, float]:
+    """Return the size, sum and sum of squares of a float output, and zeros for any other."""
+    exact = output.astype(np.float64) if output.dtype.kind == "f" else np.zeros(0)
+    return exact.size, exact.sum(), np.square(exact).sum()
+
+
 def signal_power(size: float, total: float, energy: float) -> float:
     """Return an output's variance from its sums, or its mean square if it is constant."""
     variance = energy - total**2 / max(size, 1)
     return float(variance if variance > 1e-9 * energy else energy) / max(size, 1)
 
 
-def squared_errors(got: np.ndarray, wanted: np.ndarray, samples: int) -> np.ndarray:
+def sample_errors(got: np.ndarray, wanted: np.ndarray, samples: int) -> np.ndarray:
     """Return each sample's squared error.
 
     An output with no row per sample is a list, as of detections, in any order and of any length.
@@ -167,14 +173,8 @@ class Tally:
             self._mean("agreement", 100.0 * (choices(outputs) == choices(reference)))
         for index, (got, wanted) in enumerate(zip(outputs, reference, strict=True)):
             if wanted.dtype.kind == "f" and wanted.size:
-                exact = wanted.astype(np.float64)
-                sums = (
-                    exact.size,
-                    exact.sum(),
-                    np.square(exact).sum(),
-                    squared_errors(got, exact, count).sum(),
-                )
-                self._outputs[index] += sums
+                noise = sample_errors(got, wanted, count).sum()
+                self._outputs[index] += (*output_sums(wanted), noise)
 
     def _mean(self, name: str, values: np.ndarray) -> None:
         self._totals[name] += float(values.sum())

@@ -14,7 +14,7 @@ from halfbyte.format.metadata import decode_notes
 from halfbyte.format.reader import read
 from halfbyte.format.records import QuantizedLayer
 from halfbyte.metrics import Scores
-from halfbyte.runtime import read_onnx
+from halfbyte.onnx_files import read_onnx
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ class QuantizedModel:
     @property
     def distance(self) -> Scores:
         """The distance from float that was measured when the model was made."""
+        if "distance" not in self.notes:
+            raise HalfbyteError("the file records no distance from float; use evaluate")
         return Scores(**self.notes["distance"])
 
 
@@ -58,7 +60,7 @@ def notes_of(proto: onnx.ModelProto) -> dict[str, Any]:
 
 def load(path: PathLike) -> QuantizedModel:
     """Open a file that halfbyte wrote."""
-    proto = read_onnx(path)
+    proto = read_onnx(path)[0]
     if not notes_of(proto):
         raise HalfbyteError(f"{path} was not written by halfbyte; pass it to quantize first")
     return QuantizedModel(proto.SerializeToString())

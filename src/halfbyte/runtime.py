@@ -1,21 +1,19 @@
-"""Open ONNX files and run them in stock ONNX Runtime, the judge of every result."""
+"""Run models in stock ONNX Runtime, the judge of every result."""
 
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from halfbyte.errors import HalfbyteError, brief
-from halfbyte.files import PathLike
 
 Feeds = dict[str, np.ndarray]
 
-MAX_MODEL_BYTES = 2**31 - 1  # The most that one protobuf message holds.
-_CHECKPOINT_SUFFIXES = {".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".safetensors"}
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
 
 
@@ -29,43 +27,6 @@ class Input:
 
     def __str__(self) -> str:
         return f"{self.name} [{', '.join(str(size or '?') for size in self.shape)}]"
-
-
-def read_onnx(path: PathLike) -> onnx.ModelProto:
-    """Parse an ONNX file, with its external data."""
-    file = Path(path)
-    if file.suffix.lower() in _CHECKPOINT_SUFFIXES:
-        raise HalfbyteError(
-            f"{file} is a checkpoint, not an ONNX file; load it into its nn.Module and pass "
-            "that to halfbyte.quantize, or convert it with torch.onnx.export"
-        )
-    try:
-        _check_size(file, file.stat().st_size)
-        model = onnx.load(file, format="protobuf", load_external_data=False)
-        if not model.graph.node or not model.opset_import:
-            raise DecodeError
-        _check_size(file, sum(_tensor_bytes(tensor) for tensor in model.graph.initializer))
-        onnx.load_external_data_for_model(model, str(file.parent))
-    except OSError as error:
-        raise HalfbyteError(f"cannot read {file}: {error.strerror}; check the path") from error
-    except DecodeError as error:
-        raise HalfbyteError(
-            f"{file} is not an ONNX model, or is cut short; export or copy it again"
-        ) from error
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise HalfbyteError(
-            f"cannot read the external data of {file}: {brief(error)}; keep it beside the model"
-        ) from error
-    return model
-
-
-def _tensor_bytes(tensor: onnx.TensorProto) -> int:
-    return sum(int(entry.value) for entry in tensor.external_data if entry.key == "length")
-
-
-def _check_size(file: Path, size: int) -> None:
-    if size > MAX_MODEL_BYTES:
-        raise HalfbyteError(f"{file} holds {size / 1e9:.1f} GB; models are limited to 2 GiB")
 
 
 def model_inputs(model: onnx.ModelProto) -> list[Input]:
@@ -99,13 +60,27 @@ def open_session(
         options.optimized_model_filepath = str(optimized)
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     try:
-        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no narrower base class.
         graph = onnx.load_from_string(content).graph
         custom = {node.op_type for node in graph.node if node.domain not in ("", "ai.onnx")}
         cause = f"it has custom operators ({', '.join(sorted(custom))})" if custom else brief(error)
         raise HalfbyteError(
             f"ONNX Runtime cannot load the model: {cause}; export it with standard operators"
+        ) from error
+    session.disable_fallback()
+    session._model_bytes = None  # A whole copy, kept only to load it again on a fallback provider.
+    return session
+
+
+def run_session(
+    session: onnxruntime.InferenceSession, names: Sequence[str] | None, feeds: Mapping[str, Any]
+) -> list[np.ndarray]:
+    try:
+        return session.run(names, feeds)
+    except Exception as error:  # Its errors share no narrower base class.
+        raise HalfbyteError(
+            f"the model does not run on this input: {brief(error)}; check its shape"
         ) from error
 
 
@@ -143,12 +118,8 @@ class Session:
         for start in range(0, count, size):
             part = {name: array[start : start + size] for name, array in feeds.items()}
             real = batch_length(part)
-            try:
-                outputs = self._session.run(None, part if real == size else fill_batch(part, size))
-            except Exception as error:
-                raise HalfbyteError(
-                    f"the model does not run on these samples: {brief(error)}; check their shape"
-                ) from error
+            filled = part if real == size else fill_batch(part, size)
+            outputs = run_session(self._session, None, filled)
             if not all(isinstance(output, np.ndarray) for output in outputs):
                 raise HalfbyteError("an output is not a tensor; export the model without it")
             arrays = map(np.atleast_1d, outputs)

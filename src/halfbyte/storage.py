@@ -76,12 +76,6 @@ class Shelf:
             self._file.readinto(array.reshape(-1).data)  # type: ignore[attr-defined]
         return array.transpose(item.axes)
 
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [
-            x.shape if isinstance(x, np.ndarray) else tuple(x.shape[axis] for axis in x.axes)
-            for x in self._items
-        ]
-
     def __iter__(self) -> Iterator[np.ndarray]:
         return (self[index] for index in range(len(self)))
 
@@ -103,21 +97,6 @@ class FeedShelf:
                 if name not in self._shelves:
                     self._shelves[name] = Shelf(self._budget)
                 self._shelves[name].append(array)
-
-    def is_uniform(self, name: str) -> bool:
-        return len(set(self._shelves[name].shapes())) == 1
-
-    def layout(self, name: str) -> tuple[np.dtype, list[int | None] | None]:
-        """Return the type and shape that all arrays of one name have, with None where they vary.
-
-        The first axis always counts as varying, so that the result does not depend on batching.
-        """
-        shelf = self._shelves[name]
-        shapes = shelf.shapes()
-        if len(set(map(len, shapes))) > 1:
-            return shelf[0].dtype, None
-        axes = enumerate(zip(*shapes, strict=True))
-        return shelf[0].dtype, [n[0] if axis and len(set(n)) == 1 else None for axis, n in axes]
 
     def __len__(self) -> int:
         return min(map(len, self._shelves.values()), default=0)

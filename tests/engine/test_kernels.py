@@ -9,7 +9,7 @@ from models import parsed, run
 
 from halfbyte import Engine
 from halfbyte.engine import lowering
-from halfbyte.format.reader import name_layers
+from halfbyte.format.nodes import name_layers
 from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.format.writer import write
 

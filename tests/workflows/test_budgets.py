@@ -21,8 +21,10 @@ from halfbyte.storage import Budget, FeedShelf
 DATA, UNSEEN = pictures(96, 1), pictures(200, 2)
 
 
+@pytest.mark.parametrize("stage_weights", [1, 200_000, 10**9])
 @pytest.mark.parametrize("device", [None, ENGINE, torch.device("cpu")])
-def test_rerunning_the_tail_equals_running_the_whole(mixed, device):
+def test_rerunning_the_tail_equals_running_the_whole(mixed, device, stage_weights, monkeypatch):
+    monkeypatch.setattr("halfbyte.graph.rerun._STAGE_WEIGHTS", stage_weights)
     network, batches = read(mixed[1].to_onnx()), FeedShelf(Budget(0))
     batches.extend({"input": part} for part in np.split(DATA[:10], [4, 8]))
     rerunner = Rerunner(network, batches, Budget(0), 2, device)
@@ -34,6 +36,8 @@ def test_rerunning_the_tail_equals_running_the_whole(mixed, device):
         np.testing.assert_allclose(
             np.concatenate(parts), wanted, atol=0.1 * wanted.std() * bool(device)
         )
+        rerunner.accept(name, changed)
+        network.layers[name] = changed
 
 
 def test_sensitivity_equals_rounding_one_layer_of_the_module():

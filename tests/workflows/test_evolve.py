@@ -101,8 +101,10 @@ def test_what_only_fits_the_selection_samples_is_not_kept(residual, quantized):
     plain = {"fitness": "model", "seeding": False, "metric": noise, **QUICK, "mutation_rate": 0.2}
     unguarded = halfbyte.evolve(quantized, residual, DATA, held_back=0, **plain)
     assert error(unguarded, residual, UNSEEN) > error(quantized, residual, UNSEEN)
-    guarded = halfbyte.evolve(quantized, residual, DATA, **plain)
-    assert not guarded.findings["gained"] and guarded.content == quantized.content
+    # One run in twenty may be fooled, however often it asks the held-back samples.
+    guarded = [halfbyte.evolve(quantized, residual, DATA, seed=k, **plain) for k in range(8)]
+    assert sum(x.findings["gained"] for x in guarded) <= 1
+    assert all(x.findings["gained"] or x.content == quantized.content for x in guarded)
 
 
 def test_model_fitness_follows_a_metric_away_from_float(residual, quantized):

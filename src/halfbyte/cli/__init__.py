@@ -1,5 +1,7 @@
 """The `halfbyte` command. Heavy modules load inside its verbs, so that --help answers at once."""
 
+import atexit
+import gc
 import logging
 import sys
 from collections.abc import Sequence
@@ -30,6 +32,7 @@ for command in (quantize, evolve, sensitivity, evaluate, inspect, export, run, b
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command. Bad input ends in one line on stderr and a non-zero exit."""
+    atexit.register(gc.freeze)  # Collecting torch's objects at exit would take half a second.
     logging.basicConfig(format="%(message)s")
     token = ARGUMENTS.set(list(sys.argv[1:] if arguments is None else arguments))
     try:

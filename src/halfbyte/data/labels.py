@@ -11,7 +11,6 @@ from halfbyte.errors import HalfbyteError
 _LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv")
 _NUMBER = r"""["']?[+-]?\d{1,9}(?:\.0+|\.\d+[eE]\+?0\d)?["']?"""
 # A name runs up to an image's suffix, and may hold separators. A number may stand before it.
-# A name runs up to an image's suffix, and may hold separators.
 _LINE = re.compile(
     r"""[\s,;|"']*(?P<name>.+?\.(?:jpe?g|jfif|jpe|a?png|bmp|gif|tiff?|webp|p[bgpnf]m|avifs?))"""
     r"""\s*["']?(?P<after>(?:[\s,;|].*)?)""",

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -12,12 +12,10 @@ from halfbyte.engine.lowering import Lowering, WeightCache
 from halfbyte.engine.operations import Segment, coded_grid
 from halfbyte.engine.plan import Plan
 from halfbyte.engine.tensors import NoKernel, require
-from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.nodes import name_of
-from halfbyte.format.pieces import cut, is_sizes
+from halfbyte.format.pieces import Piece, in_runtime
 from halfbyte.format.records import Quantization
-from halfbyte.format.writer import write
-from halfbyte.runtime import Feeds, open_session
+from halfbyte.runtime import Feeds
 
 _KEPT_SHAPES = 8
 _PART_ELEMENTS = 640_000
@@ -30,39 +28,9 @@ def coded_names(network: Quantization) -> set[str]:
     return {name_of(value) for value in values if coded_grid(network, value)}
 
 
-def run_session(session: Any, names: list[str] | None, feeds: Feeds) -> list[np.ndarray]:
-    try:
-        return session.run(names, feeds)
-    except Exception as error:  # Its errors share no narrower base class.
-        raise HalfbyteError(
-            f"the model does not run on this input: {brief(error)}; check its shape"
-        ) from error
-
-
-class RuntimeRunner:
-    def __init__(self, network: Quantization, segment: Segment, threads: int) -> None:
-        self._network, self.segment, self._threads = network, segment, threads
-        self._sessions: dict[object, Any] = {}
-
-    def run(self, values: Feeds) -> Feeds:
-        feeds = {name: values[name] for name in self.segment.inputs}
-        layouts = {
-            k: (x.dtype, x.shape if is_sizes(x) else (None,) * x.ndim) for k, x in feeds.items()
-        }
-        if (key := tuple(layouts.values())) not in self._sessions:
-            try:
-                piece = cut(
-                    self._network, layouts, self.segment.outputs, coded_names(self._network)
-                )
-                content = write(piece, packed=False).SerializeToString()
-            except (ValueError, TypeError, IndexError, KeyError, AssertionError) as error:
-                raise HalfbyteError(
-                    f"the file is damaged ({brief(error)}); quantize again"
-                ) from error
-            self._sessions[key] = open_session(content, self._threads)
-        return dict(
-            zip(self.segment.outputs, run_session(self._sessions[key], None, feeds), strict=True)
-        )
+def runtime_runner(network: Quantization, segment: Segment, threads: int) -> Piece:
+    load = partial(in_runtime, threads=threads)
+    return Piece(network, segment.inputs, segment.outputs, coded_names(network), load)
 
 
 class KernelRunner:
@@ -77,7 +45,7 @@ class KernelRunner:
         cache: WeightCache,
     ) -> None:
         self._network, self.segment, self._threads, self.pool = network, segment, threads, pool
-        self._fallback = RuntimeRunner(network, segment, threads)
+        self._fallback = runtime_runner(network, segment, threads)
         self._weights = cache
         self._idle: dict[object, list[Plan] | None] = {}
         self._lock = threading.Lock()
@@ -123,11 +91,6 @@ class KernelRunner:
             with np.errstate(all="ignore"):
                 shapes = {name: array.shape for name, array in feeds.items()}
                 lowered = Lowering(self._network, self.segment, shapes, self._weights)
-        except (
-            NoKernel,
-            TypeError,
-            ValueError,
-            AttributeError,
-        ):  # The others: a malformed attribute.
+        except (NoKernel, TypeError, ValueError, AttributeError):  # Or a malformed attribute.
             return None
         return Plan(lowered, self.segment.inputs, self.segment.outputs, self._threads)

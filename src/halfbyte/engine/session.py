@@ -11,16 +11,18 @@ import numpy as np
 import onnx
 
 from halfbyte.engine.operations import divide, pays
-from halfbyte.engine.runners import KernelRunner, RuntimeRunner, coded_names, run_session
+from halfbyte.engine.runners import KernelRunner, coded_names, runtime_runner
 from halfbyte.engine.target import TARGET
 from halfbyte.engine.tensors import Coding
 from halfbyte.engine.timing import StepTime, time_steps
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte.errors import HalfbyteError, damaged_file
 from halfbyte.files import PathLike
 from halfbyte.format.nodes import SEQUENCE_MAKERS
+from halfbyte.format.pieces import Piece
 from halfbyte.format.reader import read
 from halfbyte.model import QuantizedModel, notes_of
-from halfbyte.runtime import Feeds, model_inputs, open_session, read_onnx
+from halfbyte.onnx_files import read_onnx
+from halfbyte.runtime import Feeds, model_inputs, open_session, run_session
 
 _MOST_THREADS = 1024
 _WARMED_ELEMENTS = 1 << 22
@@ -64,15 +66,13 @@ class Engine:
         if not (isinstance(threads, int | np.integer) and 0 < threads <= _MOST_THREADS):
             raise HalfbyteError(f"--threads is {threads}; give 1 to {_MOST_THREADS}")
         model = model.to_onnx() if isinstance(model, QuantizedModel) else model
-        proto = model if isinstance(model, onnx.ModelProto) else read_onnx(model)
+        proto = model if isinstance(model, onnx.ModelProto) else read_onnx(model)[0]
         self.threads, self.notes = int(threads), notes_of(proto)
         self.inputs = model_inputs(proto)
         self._pool = ThreadPoolExecutor(self.threads - 1) if self.threads > 1 else None
-        self._runners: list[KernelRunner | RuntimeRunner] = []
-        try:
+        self._runners: list[KernelRunner | Piece] = []
+        with damaged_file():
             self._load(proto, everywhere)
-        except (ValueError, TypeError, IndexError, KeyError, AssertionError, RuntimeError) as error:
-            raise HalfbyteError(f"the file is damaged ({brief(error)}); quantize again") from error
         self._whole = (
             None
             if self._runners
@@ -106,7 +106,7 @@ class Engine:
             self._runners = [
                 KernelRunner(network, segment, self.threads, self._pool, {})
                 if segment.native
-                else RuntimeRunner(network, segment, self.threads)
+                else runtime_runner(network, segment, self.threads)
                 for segment in segments
             ]
             coded = coded_names(network) & {port.name for port in self._outputs}
@@ -128,7 +128,7 @@ class Engine:
     ) -> list[np.ndarray]:
         """Return the named outputs, or all of them."""
         if self._whole:
-            return run_session(self._whole, output_names, input_feed)  # type: ignore[arg-type]
+            return run_session(self._whole, output_names, input_feed)
         known = [port.name for port in self._outputs]
         if unknown := set(output_names or ()) - set(known):
             raise HalfbyteError(

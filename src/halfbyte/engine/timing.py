@@ -1,15 +1,13 @@
 """Time the steps of a segment one by one."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from halfbyte.engine import steps
-from halfbyte.engine.runners import KernelRunner, RuntimeRunner
+from halfbyte.engine.runners import KernelRunner
+from halfbyte.format.pieces import Piece
 from halfbyte.runtime import Feeds
+from halfbyte.timing import median_milliseconds
 
 
 @dataclass(frozen=True)
@@ -22,17 +20,7 @@ class StepTime:
     products: int
 
 
-def median_milliseconds(calls: list[Callable[[], object]], rounds: int) -> list[float]:
-    """Make the calls in turns, so that each meets the same machine."""
-    times = np.empty((rounds, len(calls)))
-    for round_, index in np.ndindex(times.shape):
-        started = time.perf_counter()
-        calls[index]()
-        times[round_, index] = time.perf_counter() - started
-    return (1e3 * np.median(times, 0)).tolist()
-
-
-def time_steps(runner: KernelRunner | RuntimeRunner, values: Feeds, rounds: int) -> list[StepTime]:
+def time_steps(runner: KernelRunner | Piece, values: Feeds, rounds: int) -> list[StepTime]:
     if isinstance(runner, KernelRunner):
         feeds = runner.feeds(values)
         with runner.borrowed(feeds) as plan:
@@ -52,4 +40,4 @@ def time_steps(runner: KernelRunner | RuntimeRunner, values: Feeds, rounds: int)
                     for x, ms in zip(plan.steps, times, strict=True)
                 ]
     (milliseconds,) = median_milliseconds([partial(runner.run, values)], rounds)
-    return [StepTime(f"{len(runner.segment.operations)} nodes", "ONNX Runtime", milliseconds, 0)]
+    return [StepTime("other nodes", "ONNX Runtime", milliseconds, 0)]

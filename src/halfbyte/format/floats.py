@@ -4,10 +4,9 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from halfbyte.format.nodes import constant, is_op, name_of
+from halfbyte.format.nodes import WEIGHTED, constant, is_op, name_of
 from halfbyte.format.records import LAYER_OPERATORS, TRANSPOSED, Quantization
 
-_PRODUCTS = (*LAYER_OPERATORS, "ConvTranspose", "MatMul")
 _LARGE_CONSTANT = 4096
 
 
@@ -32,7 +31,7 @@ def _reason(
             return "kernel only; the grids asked for have no integer one"
         return "kernel only; its output mixes ranges that no 8-bit grid holds"
     weights = [x for x in map(constant, node.inputs) if x is not None and x.dtype.kind == "f"]
-    if not is_op(node, *_PRODUCTS):
+    if not is_op(node, *LAYER_OPERATORS, *WEIGHTED):
         large = any(array.size >= _LARGE_CONSTANT for array in weights)
         return f"{node.op_type} has no quantized form" if large else None
     if not outermost:

@@ -7,9 +7,15 @@ import onnx
 import onnx_ir as ir
 
 from halfbyte.errors import HalfbyteError
-from halfbyte.format.nodes import attribute, constant_input, is_op, name_of, produced_by
+from halfbyte.format.nodes import (
+    attribute,
+    constant_input,
+    is_op,
+    name_layers,
+    name_of,
+    produced_by,
+)
 from halfbyte.format.packing import Unpacker
-from halfbyte.format.reader import name_layers
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert",
                    "SequenceErase", "SequenceMap")  # fmt: skip
 
@@ -136,6 +137,18 @@ def redirect(old: ir.Value, new: ir.Value, but: ir.Node | None = None) -> None:
         for index, output in enumerate(list(graph.outputs)):
             if output is old:
                 graph.outputs[index] = new
+
+
+def name_layers(graph: ir.Graph) -> None:
+    """Give every node a name of its own. An unnamed layer is called after its weight."""
+    taken: set[str] = set()
+    for node in graph:
+        weighted = is_op(node, *WEIGHTED)
+        stem = name = node.name or name_of(node.inputs[1] if weighted else node.outputs[0])
+        while name in taken:
+            name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
+        taken.add(name)
+        node.name = name
 
 
 class Editor:

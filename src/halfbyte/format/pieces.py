@@ -1,21 +1,22 @@
-"""Cut a piece out of a quantized network, to run it on its own."""
+"""Cut a piece out of a quantized network, and run it on its own."""
 
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from halfbyte.errors import damaged_file
 from halfbyte.format.nodes import Editor, name_of, redirect
 from halfbyte.format.records import Quantization
+from halfbyte.format.writer import write
+from halfbyte.runtime import Feeds, open_session, run_session
 
 _MOST_AXES = 8
 
-Layout = tuple[np.dtype, Sequence[int | None] | None]
-
-
-def is_sizes(array: np.ndarray) -> bool:
-    """Say whether this may be a vector of sizes, which ONNX takes as empty if it has no length."""
-    return array.dtype == np.int64 and array.ndim == 1 and len(array) <= _MOST_AXES
+Layout = tuple[np.dtype, Sequence[int | None]]
+Runnable = Callable[[Feeds], Sequence[np.ndarray]]
 
 
 def cut(
@@ -40,7 +41,7 @@ def cut(
     for value in graph.inputs:
         dtype, shape = inputs[name_of(value)]
         value.type = ir.TensorType(ir.DataType.from_numpy(dtype))
-        value.shape = None if shape is None else ir.Shape(shape)
+        value.shape = ir.Shape(shape)
         if value.name in coded:
             decoder = convert("DequantizeLinear", value)
             redirect(value, decoder.outputs[0], but=decoder)
@@ -55,3 +56,44 @@ def cut(
     names = {name_of(node) for node in graph}
     layers = {name: layer for name, layer in whole.layers.items() if name in names}
     return Quantization(ir.Model(graph, ir_version=whole.model.ir_version), layers, grids)
+
+
+def in_runtime(piece: Quantization, threads: int = 1) -> Runnable:
+    session = open_session(write(piece, packed=False).SerializeToString(), threads)
+    return partial(run_session, session, None)
+
+
+class Piece:
+    """A `cut` that is made, and given to `load`, once for each type and rank of its inputs."""
+
+    def __init__(
+        self,
+        whole: Quantization,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        coded: Collection[str],
+        load: Callable[[Quantization], Runnable],
+    ) -> None:
+        self._whole, self._coded, self._load = whole, coded, load
+        self.inputs, self.outputs = inputs, outputs
+        self._loaded: dict[object, Runnable] = {}
+        self._lock = threading.Lock()
+
+    def prepare(self, values: Feeds) -> Runnable:
+        layouts = {name: _layout(values[name]) for name in self.inputs}
+        with self._lock:
+            if (key := tuple(layouts.values())) not in self._loaded:
+                with damaged_file():
+                    piece = cut(self._whole, layouts, self.outputs, self._coded)
+                    self._loaded[key] = self._load(piece)
+            return self._loaded[key]
+
+    def run(self, values: Feeds) -> Feeds:
+        results = self.prepare(values)({name: values[name] for name in self.inputs})
+        return dict(zip(self.outputs, results, strict=True))
+
+
+def _layout(array: np.ndarray) -> Layout:
+    """What may be a vector of sizes keeps its length, or ONNX would take it as empty."""
+    sizes = array.dtype == np.int64 and array.ndim == 1 and len(array) <= _MOST_AXES
+    return array.dtype, array.shape if sizes else (None,) * array.ndim

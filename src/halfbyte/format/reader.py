@@ -10,11 +10,13 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format import metadata
 from halfbyte.format.nodes import (
+    WEIGHTED,
     Editor,
     attribute,
     constant,
     constant_input,
     is_op,
+    name_layers,
     name_of,
     operand,
     produced_by,
@@ -35,8 +37,7 @@ def read(proto: onnx.ModelProto) -> Quantization:
         editor, unpacker = Editor(graph), Unpacker(graph)
         name_layers(graph)
         for node in list(graph):
-            weighted = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
-            if weighted and (layer := _read_layer(node, unpacker)):
+            if is_op(node, *WEIGHTED) and (layer := _read_layer(node, unpacker)):
                 result.layers[name_of(node)] = layer
         RemoveUnusedNodesPass()(model)
         points: dict[ir.Value, ActivationGrid] = {}
@@ -66,18 +67,6 @@ def is_unpacked(proto: onnx.ModelProto) -> bool:
         and stored[node.input[0]].data_type == onnx.TensorProto.INT32
         for node in proto.graph.node
     )
-
-
-def name_layers(graph: ir.Graph) -> None:
-    """Give every node a name of its own. An unnamed layer is called after its weight."""
-    taken: set[str] = set()
-    for node in graph:
-        weighted = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
-        stem = name = node.name or name_of(node.inputs[1] if weighted else node.outputs[0])
-        while name in taken:
-            name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
-        taken.add(name)
-        node.name = name
 
 
 def _read_layer(node: ir.Node, unpacker: Unpacker) -> QuantizedLayer | None:

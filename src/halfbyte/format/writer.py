@@ -9,6 +9,7 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNod
 
 from halfbyte.format import metadata, packing
 from halfbyte.format.nodes import (
+    WEIGHTED,
     Editor,
     attribute,
     clamp_bounds,
@@ -196,8 +197,7 @@ def _shorten(model: ir.Model) -> None:
     ClearMetadataAndDocStringPass()(model)
     graph = model.graph
     for node in graph:
-        named = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
-        if not named and not name_of(node).startswith(packing.STREAM_PREFIX):
+        if not is_op(node, *WEIGHTED) and not name_of(node).startswith(packing.STREAM_PREFIX):
             node.name = None
     made = [value for node in graph for value in node.outputs if value.name]
     inner = [

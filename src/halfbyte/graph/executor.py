@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.format.nodes import SEQUENCE_MAKERS, is_op, name_of, reads
-from halfbyte.graph.operators import OPERATORS, channels_last
+from halfbyte.graph.operators import OPERATORS, laid_out
 from halfbyte.runtime import open_session
 
 Tensors = dict[str, Tensor]
@@ -22,7 +22,8 @@ def as_tensor(array: Any, device: torch.device | str = "cpu") -> Any:
     """Return an array as a tensor. ONNX's sequences stay lists of arrays."""
     if isinstance(array, list):
         return array
-    return torch.from_numpy(array if array.flags.writeable else array.copy()).to(device)
+    # from_numpy warns of read-only arrays, and nothing here writes to one.
+    return (torch.from_numpy if array.flags.writeable else torch.from_dlpack)(array).to(device)
 
 
 def as_numpy(tensor: Any) -> Any:
@@ -72,9 +73,7 @@ class Executor:
     def _constant(self, value: ir.Value) -> Tensor:
         if value not in self._constants:
             assert value.const_value is not None
-            self._constants[value] = channels_last(
-                as_tensor(value.const_value.numpy(), self.device)
-            )
+            self._constants[value] = laid_out(as_tensor(value.const_value.numpy(), self.device))
         return self._constants[value]
 
     def _apply(self, node: ir.Node, values: Tensors) -> Sequence[Tensor]:

@@ -13,6 +13,8 @@ from halfbyte.format.nodes import attribute, padding, window
 from halfbyte.format.records import DENSE, TRANSPOSED, swap_channels
 from halfbyte.grid import Grid
 
+_LARGEST_KERNEL = 1 << 24
+
 
 def pad(x: Tensor, pairs: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
     """Pad the last axes of `x`."""
@@ -24,6 +26,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
+def laid_out(constant: Tensor) -> Tensor:
+    """Return a constant ready for use. The largest are dense layers, which need no copy."""
+    return channels_last(constant) if constant.numel() <= _LARGEST_KERNEL else constant
+
+
 def _conv(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rank = weight.ndim - 2
     pairs = padding(node, x.shape[2:], weight.shape[2:])
@@ -33,6 +40,10 @@ def _conv(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
     convolve = getattr(functional, f"conv{rank}d")
     sides = [before for before, _ in pairs]
     groups = attribute(node, "group", 1)
+    if x.shape[1:] == weight.shape[1:] and not any(sides) and max(dilations) == 1:
+        # A dense layer in disguise. As a convolution, its weights would be copied at every call.
+        rows = functional.linear(x.flatten(1), weight.flatten(1), bias)
+        return rows.view(*rows.shape, *[1] * rank)
     return convolve(channels_last(x), weight, bias, strides, sides, dilations, groups)
 
 

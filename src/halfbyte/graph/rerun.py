@@ -1,8 +1,9 @@
 """Try changes to one layer over many batches, running only what comes after it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,17 +12,19 @@ from halfbyte.engine.lowering import WeightCache
 from halfbyte.engine.operations import divide
 from halfbyte.engine.runners import KernelRunner
 from halfbyte.engine.target import TARGET
-from halfbyte.format.nodes import SEQUENCE_MAKERS, is_op, name_of, reads
-from halfbyte.format.pieces import Layout, cut, is_sizes
-from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
-from halfbyte.format.writer import write
-from halfbyte.runtime import Feeds, open_session
+from halfbyte.format.nodes import SEQUENCE_MAKERS, constant, is_op, name_of, reads
+from halfbyte.format.pieces import Piece, Runnable, in_runtime
+from halfbyte.format.records import LAYER_OPERATORS, ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.runtime import Feeds
 from halfbyte.storage import Budget, FeedShelf
 
 ENGINE = "engine"
 
+# A stage ends before the layer that would take it past this many weights.
+_STAGE_WEIGHTS = 1 << 21
+
 Result = TypeVar("Result")
-Piece = Callable[[Feeds], Feeds]
+Stage = Callable[[Feeds], Feeds]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ def fastest_device(network: Quantization, accelerator: Any) -> Any:
 class Rerunner:
     """Keeps, for every batch, the values that cross one cut through the graph.
 
-    `device` is where pieces run: ENGINE, a torch device that simulates them, or None for ONNX
+    What follows the cut runs in stages, and a trial loads only the first of them anew.
+    `device` is where they run: ENGINE, a torch device that simulates them, or None for ONNX
     Runtime. Each batch runs on one thread, so results do not depend on `threads`.
     """
 
@@ -64,23 +68,30 @@ class Rerunner:
             if is_op(node, *SEQUENCE_MAKERS) and (readers := node.outputs[0].consumers())
         ]
         self._weights: WeightCache = {}
+        self._edges = self._stage_edges()
+        self._stages: dict[tuple[int, int], Stage] = {}
         self.rewind()
 
     def rewind(self) -> None:
         self._place, self._live = 0, self._batches
 
+    def accept(self, layer: str, record: QuantizedLayer) -> None:
+        """Make a record part of the network. The cut must not be past its layer."""
+        self.network.layers[layer], place = record, self._places[layer]
+        self._stages = {s: x for s, x in self._stages.items() if not s[0] <= place < s[1]}
+
     def run(
         self, layer: str, trials: Iterable[Trial], finish: Callable[[int, list[np.ndarray]], Result]
     ) -> list[list[Result]]:
         """Return `finish(batch number, outputs)` for each trial and batch."""
-        self._advance(self._places[layer])
-        late = [name for name in self._outputs if name not in self._live.names]
-        tail = self._cut(late)
-        source = name_of(next(n for n in tail.model.graph if n.name == layer).inputs[0])
+        place = self._places[layer]
+        self._advance(self._cuttable(place))
+        spans = self._spans(self._place, len(self._nodes))
+        source = name_of(self._nodes[place].inputs[0])
+        later = [self._stage(span) for span in spans[1:]]
 
-        def attempt(piece: Piece, index: int) -> Result:
-            values = self._live[index]
-            values |= piece(values)
+        def attempt(first: Stage, index: int) -> Result:
+            values = _through([first, *later], self._live[index])
             return finish(index, [np.atleast_1d(values[name]) for name in self._outputs])
 
         pool = ThreadPoolExecutor(self._threads)
@@ -89,61 +100,91 @@ class Rerunner:
             running: list[Iterator[Result]] = []
             for trial in trials:  # One trial loads while the one before it runs.
                 grids = {source: trial.input_grid} if trial.input_grid else {}
-                layers = tail.layers | {layer: trial.record}
-                piece = self._open(Quantization(tail.model, layers, tail.activations | grids))
-                count = len(self._live)
-                started = pool.map(attempt, [piece] * count, range(count))
+                layers, grids = {layer: trial.record}, self.network.activations | grids
+                tried = Quantization(self.network.model, self.network.layers | layers, grids)
+                first, count = self._open(tried, spans[0], self._live[0]), len(self._live)
+                started = pool.map(attempt, [first] * count, range(count))
                 done, running = done + [list(results) for results in running], [started]
             return done + [list(results) for results in running]
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _advance(self, place: int) -> None:
-        # A piece's inputs are tensors, so the cut moves to before any sequence that crosses it.
-        while place and (
-            starts := [first for first, last in self._sequences if first < place <= last]
-        ):
+    def _cuttable(self, place: int) -> int:
+        """A piece's inputs are tensors, so a cut moves to before any sequence that crosses it."""
+        while starts := [first for first, last in self._sequences if first < place <= last]:
             place = min(starts)
+        return place
+
+    def _stage_edges(self) -> list[int]:
+        edges, held = {0, len(self._nodes)}, 0
+        for place, node in enumerate(self._nodes if self._device != ENGINE else ()):
+            if is_op(node, *LAYER_OPERATORS):
+                record = self.network.layers.get(name_of(node))
+                size = np.size(record.codes if record else constant(node.inputs[1]))  # type: ignore[arg-type]
+                if held + size > _STAGE_WEIGHTS:
+                    edges.add(self._cuttable(place))
+                    held = 0
+                held += size
+        return sorted(edges)
+
+    def _spans(self, start: int, stop: int) -> list[tuple[int, int]]:
+        return list(pairwise([start, *(x for x in self._edges if start < x < stop), stop]))
+
+    def _needed(self, place: int) -> set[str]:
+        """Return the values that are read from `place` on."""
+        return {*self._outputs, *(name_of(x) for node in self._nodes[place:] for x in reads(node))}
+
+    def _advance(self, place: int) -> None:
         if place < self._place:
             self.rewind()
-        later = {name_of(value) for node in self._nodes[place:] for value in reads(node)}
-        later.update(self._outputs)
-        passed = (value for node in self._nodes[self._place : place] for value in node.outputs)
-        if made := [name_of(value) for value in passed if value.name in later]:
-            piece, old, new = self._open(self._cut(made)), self._live, FeedShelf(self._budget)
-
-            def step(index: int) -> Feeds:
-                values = old[index]
-                return {name: x for name, x in (values | piece(values)).items() if name in later}
-
+        if place > self._place:
+            stages = [self._stage(span) for span in self._spans(self._place, place)]
+            old, new = self._live, FeedShelf(self._budget)
             with ThreadPoolExecutor(self._threads) as pool:
                 for start in range(0, len(old), self._threads):  # Results never pile up.
-                    new.extend(pool.map(step, range(len(old))[start : start + self._threads]))
-            self._live = new
-        self._place = place
+                    indices = range(len(old))[start : start + self._threads]
+                    new.extend(pool.map(lambda index: _through(stages, old[index]), indices))
+            self._place, self._live = place, new
 
-    def _cut(self, outputs: Sequence[str]) -> Quantization:
-        inputs: dict[str, Layout] = {name: self._live.layout(name) for name in self._live.names}
-        for name, array in self._live[0].items():
-            if is_sizes(array) and self._live.is_uniform(name):
-                inputs[name] = array.dtype, array.shape
-        return cut(self.network, inputs, outputs, () if self._device == ENGINE else self._coded)
+    def _stage(self, span: tuple[int, int]) -> Stage:
+        """Return the nodes of a span as they stand. Those between two edges stay loaded."""
+        if not set(span) <= set(self._edges):
+            return self._open(self.network, span)
+        if span not in self._stages:
+            self._stages[span] = self._open(self.network, span)
+        return self._stages[span]
 
-    def _open(self, piece: Quantization) -> Piece:
-        graph = piece.model.graph
-        inputs, outputs = ([name_of(v) for v in side] for side in (graph.inputs, graph.outputs))
-        if self._device == ENGINE:  # It takes and gives codes wherever there is a grid.
-            (segment,) = divide(piece, everywhere=True)
-            return KernelRunner(piece, segment, 1, None, self._weights).run
+    def _open(
+        self, network: Quantization, span: tuple[int, int], example: Feeds | None = None
+    ) -> Stage:
+        """Return a function from the values that cross a span's start to those at its end."""
+        nodes, needed = self._nodes[slice(*span)], self._needed(span[1])
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        wanted = [value for value in made if value.name in needed]
+        if not wanted:
+            return lambda values: values
+        read = dict.fromkeys(value for node in nodes for value in reads(node))
+        inputs = [value for value in read if value not in made and not value.is_initializer()]
+        coded = () if self._device == ENGINE else self._coded
+        piece = Piece(network, [*map(name_of, inputs)], [*map(name_of, wanted)], coded, self._load)
+        if example is not None:
+            piece.prepare(example)
+        return lambda values: {k: x for k, x in (values | piece.run(values)).items() if k in needed}
+
+    def _load(self, piece: Quantization) -> Runnable:
         if self._device is None:
-            session = open_session(write(piece, packed=False).SerializeToString(), 1)
-
-            def run(feeds: Feeds) -> list[np.ndarray]:
-                return session.run(None, feeds)
-        else:
+            return in_runtime(piece)
+        if self._device != ENGINE:
             from halfbyte.graph.simulation import Simulation
 
-            run = Simulation(piece, self._device).run
-        return lambda values: dict(
-            zip(outputs, run({name: values[name] for name in inputs}), strict=True)
-        )
+            return Simulation(piece, self._device).run
+        (segment,) = divide(piece, everywhere=True)  # It takes and gives codes at every grid.
+        runner = KernelRunner(piece, segment, 1, None, self._weights)
+        names = [name_of(value) for value in piece.model.graph.outputs]
+        return lambda feeds: [*map(runner.run(feeds).__getitem__, names)]
+
+
+def _through(stages: Iterable[Stage], values: Feeds) -> Feeds:
+    for stage in stages:
+        values = stage(values)
+    return values

@@ -8,23 +8,13 @@ import torch
 from torch import Tensor
 
 from halfbyte.format.nodes import ancestors, name_of, reads
-from halfbyte.format.records import ActivationGrid, Quantization
+from halfbyte.format.records import Quantization
 from halfbyte.graph.executor import Executor, Tensors, as_numpy, as_tensor
-from halfbyte.graph.operators import channels_last
+from halfbyte.graph.operators import laid_out
+from halfbyte.graph.recording import record_grid
 from halfbyte.grid import Grid
 from halfbyte.runtime import Feeds
 from halfbyte.storage import Budget, Shelf
-
-
-def grid_record(grid: Grid) -> ActivationGrid:
-    bits = torch.log2(grid.high - grid.low + 1).round()
-    scale, zero, width = (x.numpy(force=True) for x in (grid.scale, -grid.low, bits))
-    return ActivationGrid(scale, zero.astype(np.uint8), width.astype(np.uint8))
-
-
-def record_grid(record: ActivationGrid, device: torch.device) -> Grid:
-    low = -as_tensor(record.zero_point, device).float()
-    return Grid(as_tensor(record.scale, device), low, low + as_tensor(record.top_code, device))
 
 
 class Simulation:
@@ -64,7 +54,7 @@ class Simulation:
         bias = layer.bias.astype(np.float32)
         if layer.integer:
             bias *= self.quantization.activations[name_of(node.inputs[0])].scale * layer.scale
-        return channels_last(as_tensor(layer.weight(), self.device)), as_tensor(bias, self.device)
+        return laid_out(as_tensor(layer.weight(), self.device)), as_tensor(bias, self.device)
 
     def _snap(self, name: str, tensor: Tensor) -> Tensor:
         if self._watch:

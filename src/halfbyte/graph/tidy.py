@@ -15,22 +15,23 @@ from onnxscript.optimizer import fold_constants
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.metadata import NOTES_KEY
 from halfbyte.format.nodes import (
+    WEIGHTED,
     Editor,
     attribute,
     constant,
     constant_input,
     is_op,
+    name_layers,
     operand,
     redirect,
     set_inputs,
     sole_consumer,
     window,
 )
-from halfbyte.format.reader import name_layers
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
 from halfbyte.format.writer import OPSET
 from halfbyte.graph.precision import widen_float16
-from halfbyte.runtime import MAX_MODEL_BYTES
+from halfbyte.onnx_files import MAX_MODEL_BYTES
 
 _QUANTIZED = {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
 
@@ -126,8 +127,7 @@ def _upgraded(model: ir.Model) -> ir.Model:
 
 
 def _canonicalize_layer(editor: Editor, node: ir.Node) -> bool:
-    weighted = is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
-    if not weighted or constant(node.inputs[0]) is not None:
+    if not is_op(node, *WEIGHTED) or constant(node.inputs[0]) is not None:
         return False
     weight, bias = constant(node.inputs[1]), constant_input(node, 2)
     varying_bias = bias is None and any(value is not None for value in node.inputs[2:])

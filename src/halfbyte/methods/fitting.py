@@ -19,11 +19,15 @@ WIDE_BLOCK = 1024
 
 @dataclass(frozen=True)
 class Fit:
-    """Codes [groups, outputs, inputs], with a scale and a bias of shape [groups, outputs, 1]."""
+    """Codes [groups, outputs, inputs], with a scale and a bias of shape [groups, outputs, 1].
+
+    `share_left` is its error as a share of that of the start, if there was one.
+    """
 
     codes: Tensor
     scale: Tensor
     bias: Tensor
+    share_left: float | None = None
 
 
 class LayerFitness:
@@ -46,36 +50,42 @@ class LayerFitness:
             codes = round_with_feedback(objective, grid)
         else:
             codes, scale = round_on_best_scale(objective, grid, rule.finest.scale)
+        product = codes @ objective.hessian
         if start is not None:
-            kept = rule.total(self.costs(*start)) < rule.total(self.costs(codes, scale))
-            codes, scale = start[0].where(kept, codes), start[1].where(kept, scale)
-        codes, gradient = self._evolved(codes, scale, seed, effort)
+            rival = (*start, start[0] @ objective.hessian)
+            before = self._costs(*rival)
+            kept = rule.total(before) < rule.total(self._costs(codes, scale, product))
+            pairs = zip(rival, (codes, scale, product), strict=True)
+            codes, scale, product = (old.where(kept, new) for old, new in pairs)
+        codes, product = self._evolved(codes, scale, product, seed, effort)
         if not rule.shared:  # The best scale for these codes is q·H·idealᵀ / q·H·qᵀ.
-            along = (codes * objective.pull).sum(2, True)
-            ratio = along / (scale * (codes * gradient).sum(2, True) + along)
+            ratio = (codes * objective.pull).sum(2, True) / (scale * (codes * product).sum(2, True))
             scale = at_least(scale * ratio.nan_to_num(1).clamp(0.5, 2), rule.finest.scale)
-        return self._with_bias(codes, scale)
+        fit = self._with_bias(codes, scale)
+        if start is None:
+            return fit
+        share = self._costs(codes, scale, product).sum() / before.sum()
+        return replace(fit, share_left=float(share.nan_to_num(1, 1)))
 
     def repair(self, codes: Tensor, scale: Tensor, seed: int) -> Fit:
         """Evolve mutated codes back to a low error, on the same scales."""
-        return self._with_bias(self._evolved(codes, scale, seed, None)[0], scale)
+        product = codes @ self._objective.hessian
+        return self._with_bias(self._evolved(codes, scale, product, seed, None)[0], scale)
 
-    def costs(self, codes: Tensor, scale: Tensor) -> Tensor:
-        errors = codes * scale - self._objective.ideal
-        return (errors @ self._objective.hessian * errors).sum(2, True)
-
-    def share_left(self, old: tuple[Tensor, Tensor], new: tuple[Tensor, Tensor]) -> float:
-        """Return the error of new codes and scales as a share of that of the old."""
-        return float((self.costs(*new).sum() / self.costs(*old).sum()).nan_to_num(1, 1))
+    def _costs(self, codes: Tensor, scale: Tensor, product: Tensor) -> Tensor:
+        """Return each row's (w − ideal)·H·(w − ideal)ᵀ. `product` is codes·H."""
+        objective = self._objective
+        return ((codes * scale - objective.ideal) * (product * scale - objective.pull)).sum(2, True)
 
     def _evolved(
-        self, codes: Tensor, scale: Tensor, seed: int, effort: int | None
+        self, codes: Tensor, scale: Tensor, product: Tensor, seed: int, effort: int | None
     ) -> tuple[Tensor, Tensor]:
-        hessian = self._objective.hessian
-        gradient = codes @ hessian - self._objective.pull / scale
+        """Return the new codes, and their product with H."""
+        hessian, aim = self._objective.hessian, self._objective.pull / scale
         effort = effort or int(np.clip(_MUTATIONS // codes.numel(), *_MUTATIONS_PER_WEIGHT))
-        limits = self._rule.finest
-        return evolve_codes(codes, gradient, hessian, limits, codes.shape[2] * effort, seed)
+        mutations, limits = codes.shape[2] * effort, self._rule.finest
+        codes, gradient = evolve_codes(codes, product - aim, hessian, limits, mutations, seed)
+        return codes, gradient.add_(aim)
 
     def _with_bias(self, codes: Tensor, scale: Tensor) -> Fit:
         inputs, targets = self._moments.input_mean[..., None], self._moments.target_mean[..., None]

@@ -83,7 +83,9 @@ def refit(weight: Tensor, moments: Moments, emphasis: Tensor | None = None) -> O
     order = variance.argsort(dim=1, stable=True)
     ordered = _columns(hessian.gather(1, order[..., None].expand_as(hessian)), order)
     factor = torch.linalg.cholesky(ordered)
-    solved = torch.cholesky_solve(_columns(pull, order).mT, factor).mT
+    solved = _columns(pull, order)
+    for triangle, upper in ((factor.mT, True), (factor, False)):  # cholesky_solve would copy L.
+        solved = torch.linalg.solve_triangular(triangle, solved, upper=upper, left=False)
     ideal = _columns(solved, order.argsort(1))
     return Objective(hessian, ideal, pull, order, factor)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.methods.ranges import Summary
+from halfbyte.metrics import are_probabilities
 
 # Calibration images are often ones that the model has memorised. Softening its confidence brings
 # their Fisher information closer to that of unseen ones.
@@ -23,7 +24,7 @@ def probe_loss(output: Tensor, generator: torch.Generator) -> Tensor:
         size = output[0].numel() if output.ndim else 1
         spread = output.detach().std(correction=0) if size > 1 else output.detach().abs().mean()
         return (noise * output).sum() / (spread * size**0.5 + 1e-12)
-    if output.min() >= 0 and (output.sum(1) - 1).abs().max() < 1e-2:
+    if are_probabilities(output.numpy(force=True)):
         output = (output + 1e-30).log()
     chances = (output.detach() / _TEMPERATURE).softmax(1)
     chances = chances.lerp(torch.full_like(chances, 1 / output.shape[1]), _ISOTROPIC_SHARE)

@@ -16,9 +16,9 @@ import numpy as np
 
 from halfbyte.data.preprocessing import Preprocessing, Size, image_layout
 from halfbyte.engine.session import Engine
-from halfbyte.engine.timing import median_milliseconds
 from halfbyte.errors import HalfbyteError
 from halfbyte.runtime import Feeds, open_session
+from halfbyte.timing import median_milliseconds
 from halfbyte.workflows.settings import check_amount, check_count
 from halfbyte.workflows.sources import open_model
 

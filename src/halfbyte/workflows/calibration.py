@@ -68,6 +68,11 @@ class Calibration:
     def fitted_originals(self) -> list[int]:
         return [index for index in self.fitted if index < len(self.origins)]
 
+    @property
+    def judged(self) -> list[int]:
+        """The samples that a result is judged on. With none held out, the fitted have to do."""
+        return self.held_out or self.fitted_originals
+
     def batches(self, indices: Iterable[int], size: int) -> Iterator[Feeds]:
         return batches((self.samples[index] for index in indices), size)
 

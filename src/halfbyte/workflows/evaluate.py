@@ -9,6 +9,7 @@ import numpy as np
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.data.sources import batches, read_samples
 from halfbyte.errors import HalfbyteError
+from halfbyte.memory import reusing_memory
 from halfbyte.metrics import Scores, Tally, class_count
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session, batch_length
@@ -21,6 +22,7 @@ from halfbyte.workflows.sources import check_data, open_model
 _BATCH_BYTES = 2 << 20
 
 
+@reusing_memory()
 def evaluate(
     model: Any,
     data: Any,

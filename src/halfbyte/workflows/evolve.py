@@ -18,6 +18,7 @@ from halfbyte.errors import HalfbyteError, needs_extra
 from halfbyte.files import PathLike, check_output, write_atomically
 from halfbyte.format.foreign import read_foreign
 from halfbyte.format.reader import is_unpacked
+from halfbyte.memory import reusing_memory
 from halfbyte.model import QuantizedModel, notes_of
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
@@ -34,6 +35,7 @@ from halfbyte.workflows.sources import check_data, data_files, open_model
 _LEAST_HELD_BACK = 4
 
 
+@reusing_memory()
 def evolve(
     model: Any,
     reference: Any,
@@ -106,9 +108,9 @@ def evolve(
         )
 
     with needs_extra():
+        from halfbyte.graph.device import torch_settings
         from halfbyte.workflows.evolving.coach import Coach
         from halfbyte.workflows.evolving.run import Run
-        from halfbyte.workflows.job import torch_settings
         from halfbyte.workflows.verification import write_checked
 
     content = source.proto.SerializeToString()
@@ -132,10 +134,9 @@ def evolve(
             gained |= state.met and run.judge.drop(before).points > max_drop
             if (drop := run.judge.drop(after if gained else before)).points > max_drop:
                 raise drop.refusal(max_drop, "at these widths")
-        indices = calibration.held_out or calibration.fitted_originals
         kind = "held-back samples" if run.guarded else "fitted samples"
         if gained:
-            content, checks = write_checked(coach.network(state.layers), job, judge, indices, kind)
+            content, checks = write_checked(coach.network(state.layers), job, judge, kind)
         findings = checks | {
             "gained": gained,
             "stopped": stopped,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from halfbyte.metrics import (
     class_count,
     decibels,
     divergences,
+    output_sums,
+    sample_errors,
     signal_power,
-    squared_errors,
 )
 from halfbyte.runtime import Session, batch_length, fill_batch
 from halfbyte.storage import Budget, FeedShelf
@@ -25,7 +27,7 @@ from halfbyte.user_metric import Metric, MetricInputs, by_sample
 from halfbyte.workflows.calibration import Calibration
 
 _FOLDS = 10
-_CLEAR = 1.65  # Standard errors that chance exceeds one time in twenty.
+_CHANCE = 1 / 20
 _INTERVAL = 1.96
 
 
@@ -75,7 +77,7 @@ class Key:
 
 def _noise(got: np.ndarray, wanted: np.ndarray, power: float, count: int) -> np.ndarray:
     """Return each sample's squared error as a share of the output's variance."""
-    return squared_errors(got, wanted, count) * count / (power * max(wanted.size, 1))
+    return sample_errors(got, wanted, count) * count / (power * max(wanted.size, 1))
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class Exam:
             counts.append(batch_length(feeds))
             self.batches.extend([fill_batch(feeds, size) if fixed else feeds])
             answers.extend([{str(k): y for k, y in enumerate(outputs)}])
-            sums = sums + np.array([_sums(y) for y in outputs])
+            sums = sums + np.array([output_sums(y) for y in outputs])
             if classes := class_count(outputs, counts[-1]):
                 probabilities &= are_probabilities(outputs[0])
                 guesses.append(choices(outputs))
@@ -215,15 +217,19 @@ class Exam:
         points = self.reference.score - grade.score
         return Drop(points, _INTERVAL * error, self.measure, self.samples)
 
-    def improves(self, new: Grade, old: Grade) -> bool:
-        """Say whether `new` is better by more than chance: in points, or else in distance."""
+    def improves(self, new: Grade, old: Grade, looks: int = 1) -> bool:
+        """Say whether `new` is better by more than chance: in points, or else in distance.
+
+        The more `looks` these samples are asked for, the clearer each gain must be (Bonferroni).
+        """
+        clear, usual = (NormalDist().inv_cdf(1 - _CHANCE / count) for count in (looks, 1))
         # Square roots keep a few far samples from deciding.
         gains = np.sqrt(old.marks.distance.clip(0)) - np.sqrt(new.marks.distance.clip(0))
-        closer = new.distance < old.distance and gains.mean() > _CLEAR * _error_of_mean(gains)
+        closer = new.distance < old.distance and gains.mean() > clear * _error_of_mean(gains)
         if not self.has_truth:
             return bool(closer)
         gain, error = new.score - old.score, self._standard_error(new, old)
-        return bool(gain > _CLEAR * error or (closer and gain >= -_CLEAR * error))
+        return bool(gain > clear * error or (closer and gain >= -usual * error))
 
     def _standard_error(self, first: Grade, second: Grade) -> float:
         """Return the standard error of the difference in points."""
@@ -240,11 +246,6 @@ class Exam:
             )
             gaps.append(a - b)
         return float(np.std(gaps) * math.sqrt(folds - 1))
-
-
-def _sums(output: np.ndarray) -> tuple[float, float, float]:
-    exact = output.astype(np.float64) if output.dtype.kind == "f" else np.zeros(0)
-    return exact.size, exact.sum(), np.square(exact).sum()
 
 
 def _error_of_mean(values: np.ndarray) -> float:

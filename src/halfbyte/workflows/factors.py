@@ -12,7 +12,7 @@ from halfbyte.format.records import Quantization, QuantizedLayer
 from halfbyte.graph.channels import ChannelGroup, gate_reach, rescale
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Point
-from halfbyte.graph.simulation import grid_record
+from halfbyte.graph.recording import grid_record
 from halfbyte.grid import Grid
 from halfbyte.methods.equalization import LEVELS, Term, activation_term, equalize, weight_term
 from halfbyte.methods.sensitivity import innovation

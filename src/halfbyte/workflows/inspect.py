@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from halfbyte.data.preprocessing import Preprocessing
-from halfbyte.format.nodes import is_op, name_of
-from halfbyte.format.reader import name_layers, read
+from halfbyte.format.nodes import WEIGHTED, is_op, name_layers, name_of
+from halfbyte.format.reader import read
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, Quantization
 from halfbyte.runtime import integer_kernels
 from halfbyte.workflows.sources import open_model
@@ -47,7 +47,7 @@ def inspect(model: Any) -> Inspection:
 
 def _describe(node: ir.Node, records: Quantization, fused: set[str]) -> LayerInfo | None:
     name = name_of(node)
-    if not is_op(node, *LAYER_OPERATORS, "ConvTranspose", "MatMul"):
+    if not is_op(node, *LAYER_OPERATORS, *WEIGHTED):
         return None
     if layer := records.layers.get(name):
         shape, bits, size = layer.codes.shape, float(layer.bits.mean()), layer.weight_bytes

@@ -1,7 +1,6 @@
 """What every recipe starts from, and the steps that they share."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,15 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfbyte.errors import HalfbyteError, brief
-from halfbyte.format.nodes import after_clamp, name_of
-from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.format.records import ActivationGrid
 from halfbyte.graph.executor import as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 from halfbyte.graph.placement import Point, place_for_integer_kernels
-from halfbyte.graph.simulation import grid_record
-from halfbyte.grid import MIN_SCALE, Grid
+from halfbyte.graph.recording import grid_record
+from halfbyte.grid import Grid
 from halfbyte.progress import Tracker
 from halfbyte.runtime import Feeds, Session, fill_batch
 from halfbyte.user_metric import Metric
@@ -26,7 +23,6 @@ from halfbyte.workflows.exam import Exam
 from halfbyte.workflows.settings import FLOAT, Settings, Width
 
 _EXAM_BATCH = 8
-_BIAS_STEPS = 2**30  # Half of int32; the other half is for the sum of products.
 
 
 @dataclass(frozen=True)
@@ -88,61 +84,3 @@ class Job:
             return []
         bits = {name: width.activations for name, width in self.widths.items()}
         return place_for_integer_kernels(self.network, self.layers, bits)
-
-
-def integer_input(result: Quantization, layer: Layer) -> ActivationGrid | None:
-    """Return the grid of the layer's input, if the layer gets an integer kernel."""
-    coded = name_of(after_clamp(layer.output)) in result.activations
-    suits = not layer.transposed and (coded or layer.node.op_type != "Conv")
-    return result.activations.get(name_of(layer.input)) if suits else None
-
-
-def least_scale(bias: Tensor, input_grid: ActivationGrid | None) -> Tensor:
-    """Return the smallest weight scale at which `bias` still fits an int32."""
-    if input_grid is None:
-        return torch.full_like(bias, MIN_SCALE)
-    return (bias.abs() / (float(input_grid.scale) * _BIAS_STEPS)).clamp(min=MIN_SCALE)
-
-
-def layer_record(
-    codes: Tensor,
-    bits: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    input_grid: ActivationGrid | None,
-    offset: Tensor | None = None,
-) -> QuantizedLayer:
-    """Return a layer's record. With an `input_grid`, its bias suits integer kernels."""
-    scales, biases = (
-        x.numpy(force=True) for x in (scale.ravel() if scale.ndim else scale, bias.ravel())
-    )
-    if input_grid is not None:
-        steps = np.rint(biases / (input_grid.scale * scales).astype(np.float64))
-        biases = steps.clip(-1.5 * _BIAS_STEPS, 1.5 * _BIAS_STEPS).astype(np.int32)
-    return QuantizedLayer(
-        codes.to(torch.int8).contiguous().numpy(force=True),
-        bits.ravel().to(torch.uint8).numpy(force=True),
-        scales,
-        biases,
-        None if offset is None else offset.ravel().numpy(force=True),
-    )
-
-
-@contextmanager
-def torch_settings(device: str, threads: int | None) -> Iterator[torch.device]:
-    """Run in plain float32 with these threads, and leave the caller's settings as they were."""
-    try:
-        place = torch.empty(1, device=device).device
-        torch.ones(1, device=place).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise HalfbyteError(f"cannot use --device {device}: {brief(error)}; use cpu") from error
-    before = torch.get_num_threads(), torch.get_default_dtype()
-    torch.set_num_threads(threads or before[0])
-    torch.set_default_dtype(torch.float32)
-    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-    try:
-        with torch.inference_mode(False), torch.no_grad(), exact:
-            yield place
-    finally:
-        torch.set_num_threads(before[0])
-        torch.set_default_dtype(before[1])

@@ -9,6 +9,7 @@ from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.errors import CollapseError, HalfbyteError, needs_extra
 from halfbyte.files import PathLike, write_atomically
 from halfbyte.format.records import Quantization
+from halfbyte.memory import reusing_memory
 from halfbyte.model import QuantizedModel
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
@@ -23,6 +24,7 @@ _DROP_SAMPLES = 1024
 _DROP_SHARE = 0.5
 
 
+@reusing_memory()
 def quantize(
     model: Any,
     data: Any = None,
@@ -84,9 +86,10 @@ def quantize(
         raise HalfbyteError("--max-drop needs samples to measure on; give more, or --eval-data")
 
     with needs_extra():  # Imported last: they take seconds, and bad input should fail at once.
+        from halfbyte.graph.device import torch_settings
         from halfbyte.graph.network import Network
         from halfbyte.workflows.budget import within_drop
-        from halfbyte.workflows.job import Job, torch_settings
+        from halfbyte.workflows.job import Job
         from halfbyte.workflows.verification import write_checked
 
     findings: dict[str, Any] = {}
@@ -108,14 +111,14 @@ def quantize(
             findings = {"drop": asdict(drop), "max_drop": max_drop, "left_wide": wide}
         result.notes = {
             "settings": settings.noted(),
-            "float_bytes": source.proto.ByteSize(),
+            "float_bytes": reference.bytes,
             "real_samples": calibration.real,
         }
         if max_size is not None:
             result.notes["settings"]["weights"] = round(result.mean_bits, 2)
         kind = "synthetic images" if data is None and eval_data is None else "samples"
         checked_on = "fitted samples" if overlap else f"held-out {kind}"
-        content, checks = write_checked(result, job, reference, calibration.held_out, checked_on)
+        content, checks = write_checked(result, job, reference, checked_on)
         quantized = QuantizedModel(content, sources, findings | checks)
         if report is not None:  # Also of a collapsed model: it shows where the trouble is.
             from halfbyte.workflows.reporting import model_page

@@ -47,7 +47,7 @@ def model_page(
 ) -> bytes:
     """`job` holds the float model, untouched. `names` gives its name for each quantized layer."""
     calibration, proto = job.calibration, model.to_onnx()
-    indices = calibration.held_out or calibration.fitted_originals
+    indices = calibration.judged
     exam, session = job.exam(indices, reference, metric), Session(proto, job.threads)
     grade, layers = exam.sit(session), [asdict(layer) for layer in inspect(model).layers]
     kl, snr_db = exam.closeness(grade)

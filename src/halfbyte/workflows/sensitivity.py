@@ -6,6 +6,7 @@ from typing import Any
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.errors import HalfbyteError, needs_extra
 from halfbyte.files import PathLike, write_atomically
+from halfbyte.memory import reusing_memory
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
 from halfbyte.user_metric import load_metric
@@ -27,6 +28,7 @@ class Sensitivity:
     layers: list[LayerSensitivity]
 
 
+@reusing_memory()
 def sensitivity(
     model: Any,
     data: Any,
@@ -67,8 +69,9 @@ def sensitivity(
     reference.run(calibration.samples[0])
 
     with needs_extra():
+        from halfbyte.graph.device import torch_settings
         from halfbyte.graph.network import Network
-        from halfbyte.workflows.job import Job, torch_settings
+        from halfbyte.workflows.job import Job
         from halfbyte.workflows.ranking import ranked_layers
 
     with torch_settings(device, threads) as place:

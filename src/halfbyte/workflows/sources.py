@@ -12,7 +12,7 @@ from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import check_path, peek_arrays
 from halfbyte.errors import HalfbyteError, needs_extra
 from halfbyte.model import QuantizedModel, notes_of
-from halfbyte.runtime import read_onnx
+from halfbyte.onnx_files import read_onnx
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Sour
         return _onnx_source(copy.deepcopy(model), given, ()), data  # Passes may rename its tensors.
     named = isinstance(model, str | os.PathLike)
     if named and not (str(model).startswith("timm/") and _is_hub_name(Path(model))):
-        return _onnx_source(read_onnx(model), given, _files_of(Path(model))), data
+        proto, files = read_onnx(model)
+        return _onnx_source(proto, given, files), data
     with needs_extra():
         from halfbyte.graph import pytorch
 
@@ -56,13 +57,6 @@ def _is_hub_name(path: Path) -> bool:
 def _onnx_source(proto: onnx.ModelProto, given: Preprocessing, files: tuple[Path, ...]) -> Source:
     stored = Preprocessing(**notes_of(proto).get("preprocessing", {}))
     return Source(proto, given.over(stored), files)
-
-
-def _files_of(path: Path) -> tuple[Path, ...]:
-    """Return an ONNX file and those that hold its external data."""
-    tensors = onnx.load(path, format="protobuf", load_external_data=False).graph.initializer
-    names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    return tuple(file.resolve() for file in (path, *(path.parent / name for name in names)))
 
 
 def data_files(*sources: Any) -> tuple[Path, ...]:

@@ -1,8 +1,9 @@
 """Run the written file in ONNX Runtime, and compare it with the simulation and with float."""
 
-import time
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,21 @@ from halfbyte.format.writer import write
 from halfbyte.graph.simulation import Simulation
 from halfbyte.metrics import Scores, Tally
 from halfbyte.runtime import Feeds, Session, batch_length, fill_batch
+from halfbyte.timing import median_milliseconds
 from halfbyte.workflows.job import Job
 
 _SIMULATED_SAMPLES = 8
 # A model has collapsed when its error holds this share of the float outputs' variance.
 _COLLAPSED_SHARE = 0.5
-_TIMING_SECONDS = 0.3
+_TIMING_SECONDS = 0.5
+_MOST_ROUNDS = 50
 
 
 def write_checked(
-    result: Quantization, job: Job, reference: Session, indices: Sequence[int], checked_on: str
+    result: Quantization, job: Job, reference: Session, checked_on: str
 ) -> tuple[bytes, dict[str, Any]]:
-    """Return the file, with its distance from float on these samples noted, and findings."""
-    written = write(result)
+    """Return the file, with its distance from float noted, and findings."""
+    written, indices = write(result), job.calibration.judged
     try:
         onnx.checker.check_model(written, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -73,19 +76,11 @@ def _same_values(names: Sequence[str], job: Job, result: Quantization) -> list[s
 
 
 def latencies(reference: Session, session: Session, sample: Feeds) -> dict[str, float]:
-    """Return the least milliseconds of each on one sample, taken in turns."""
-    best, rounds, stop = (
-        {"float": np.inf, "quantized": np.inf},
-        0,
-        time.perf_counter() + _TIMING_SECONDS,
-    )
-    while rounds < 2 or (rounds < 50 and time.perf_counter() < stop):
-        for name, model in zip(best, (reference, session), strict=True):
-            started = time.perf_counter()
-            model.run(sample)
-            best[name] = min(best[name], 1e3 * (time.perf_counter() - started))
-        rounds += 1
-    return best
+    """Return the median milliseconds of each on one sample."""
+    calls = [partial(model.run, sample) for model in (reference, session)]
+    first = sum(median_milliseconds(calls, 1))
+    rounds = min(math.ceil(1e3 * _TIMING_SECONDS / first), _MOST_ROUNDS)
+    return dict(zip(("float", "quantized"), median_milliseconds(calls, rounds), strict=True))
 
 
 def _verify(

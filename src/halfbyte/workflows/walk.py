@@ -10,12 +10,13 @@ from torch import Tensor
 from halfbyte.format.nodes import name_of
 from halfbyte.format.records import ActivationGrid, QuantizedLayer
 from halfbyte.graph.layers import Layer
+from halfbyte.graph.recording import layer_record, least_scale
 from halfbyte.grid import Grid
 from halfbyte.methods.fitting import Fit, LayerFitness, fit_wide_layer
 from halfbyte.methods.moments import Moments, MomentSums, window_moments
 from halfbyte.methods.rounding import tap_emphasis
 from halfbyte.methods.scales import ScaleRule
-from halfbyte.workflows.job import Job, layer_record, least_scale
+from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Targets
 
 WIDEST = 6144  # Beyond this many inputs, H is not formed whole.

@@ -133,8 +133,7 @@ class Coach:
             inputs = self._inputs(frontier, name)
             if fitness := task.fitness(inputs):
                 fit = fitness.fit(self.job.settings.seed, task.unpack(old), effort)
-                new = task.record(fit)
-                share = fitness.share_left(task.unpack(old), (fit.codes, fit.scale))
+                new, share = task.record(fit), fit.share_left
             else:
                 new, share = task.fit(inputs), None
             network.layers[name] = replace(old, codes=new.codes, scale=new.scale, bias=new.bias)

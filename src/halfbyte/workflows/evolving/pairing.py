@@ -10,8 +10,9 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.format.foreign import ForeignLayer, read_foreign
 from halfbyte.format.records import Quantization
 from halfbyte.graph.layers import Layer
+from halfbyte.graph.recording import integer_input, layer_record
 from halfbyte.grid import code_limits
-from halfbyte.workflows.job import Job, integer_input, layer_record
+from halfbyte.workflows.job import Job
 from halfbyte.workflows.recipes import nearest
 from halfbyte.workflows.settings import FLOAT, Width
 

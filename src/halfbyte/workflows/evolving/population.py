@@ -50,10 +50,12 @@ class Population:
         layers = itertools.cycle(state.order) if plan.repeats else state.order
         schedule = ((x, g) for x in layers for g in range(plan.generations or GENERATIONS))
         fitness, prepared = None, None
+        planned = len(state.order) * (plan.generations or GENERATIONS)
         for name, generation in itertools.islice(schedule, state.step - first_step, None):
             if plan.seeding and (generation == 0 or prepared != name):
                 fitness, prepared = coach.fitness(name, state.layers), name
-            state = self._generation(state, name, generation, fitness, scorer, checker)
+            looks = max(planned, state.step - first_step + 1)
+            state = self._generation(state, name, generation, fitness, scorer, checker, looks)
             yield state
 
     def _generation(
@@ -64,6 +66,7 @@ class Population:
         fitness: LayerFitness | None,
         scorer: Scorer,
         checker: Scorer | None,
+        looks: int,
     ) -> State:
         plan, selection = self._plan, self._selection
         current = state.layers.get(name, self._coach.start.layers[name])
@@ -88,7 +91,7 @@ class Population:
             entry["kept"] = True
             if checker and self._held_back:
                 new, old = grades(checker, self._held_back, [best, current])
-                entry["kept"] = self._held_back.improves(new, old)
+                entry["kept"] = self._held_back.improves(new, old, looks)
                 entry["held_back"] = selection.figure(self._held_back.rank(new))
             if entry["kept"]:
                 layers = {**layers, name: best}

@@ -38,23 +38,22 @@ class Run:
         self._reference, self._metric = reference, metric
         job = coach.job
         self.guarded = bool(job.calibration.held_out)
-        # With nothing held back, the samples that were selected on have to do.
-        indices = job.calibration.held_out or job.calibration.fitted_originals
-        self.judge = job.exam(indices, reference, metric)
+        self.judge = job.exam(job.calibration.judged, reference, metric)
         self._sweep_steps = len(coach.pairs) * plan.seeding
 
     def grade(self, state: State) -> Grade:
+        return self.judge.sit(self._session(state))
+
+    def _session(self, state: State) -> Session:
         written = write(self._coach.network(state.layers), packed=False)
-        return self.judge.sit(Session(written, self._coach.job.threads))
+        return Session(written, self._coach.job.threads)
 
     @cached_property
     def _first_grade(self) -> Grade:
         return self.grade(State())
 
     def trace(self, state: State) -> dict[str, float]:
-        session = Session(
-            write(self._coach.network(state.layers), packed=False), self._coach.job.threads
-        )
+        session = self._session(state)
         exams = {"selection": self._selection} | ({"held_back": self.judge} if self.guarded else {})
         return {name: exam.figure(exam.rank(exam.sit(session))) for name, exam in exams.items()}
 

@@ -61,8 +61,8 @@ class LocalScorer:
 
     def accept(self, change: Change) -> None:
         self._turn_to(change.layer)
-        layers = self._rerunner.network.layers
-        layers[change.layer] = change.applied(layers[change.layer])
+        record = self._rerunner.network.layers[change.layer]
+        self._rerunner.accept(change.layer, change.applied(record))
 
     def _turn_to(self, layer: str) -> None:
         # Float results can depend on where earlier cuts fell, and a resumed run had none.

@@ -14,13 +14,13 @@ from halfbyte.format.nodes import clamp_bounds, name_of, operand, produced_by
 from halfbyte.format.records import Quantization, QuantizedLayer
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Point, place_on_outputs
-from halfbyte.graph.simulation import grid_record
+from halfbyte.graph.recording import grid_record, layer_record
 from halfbyte.grid import Grid
 from halfbyte.methods.aciq import aciq_range
 from halfbyte.methods.allocation import allocate_bits
 from halfbyte.methods.correction import correct_moments
 from halfbyte.methods.ranges import Summary
-from halfbyte.workflows.job import Job, layer_record
+from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Watch, observe
 from halfbyte.workflows.settings import FLOAT
 

@@ -11,12 +11,13 @@ from halfbyte.format.records import ActivationGrid, Quantization
 from halfbyte.format.writer import write
 from halfbyte.graph.channels import channel_groups, useful_range
 from halfbyte.graph.placement import Point
-from halfbyte.graph.simulation import Frontier, Simulation, grid_record
+from halfbyte.graph.recording import grid_record, integer_input, layer_record
+from halfbyte.graph.simulation import Frontier, Simulation
 from halfbyte.grid import Grid
 from halfbyte.methods.ranges import Summary, search_range
 from halfbyte.workflows import walk
 from halfbyte.workflows.factors import Factors, fold_factors
-from halfbyte.workflows.job import Job, integer_input, layer_record
+from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Watch, observe
 from halfbyte.workflows.widths import (
     Widths,

@@ -7,9 +7,10 @@ import torch
 from halfbyte.format.nodes import name_of
 from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.graph.layers import Layer
+from halfbyte.graph.recording import integer_input, layer_record, least_scale
 from halfbyte.grid import Grid, code_limits
 from halfbyte.methods.scales import ScaleRule
-from halfbyte.workflows.job import Job, integer_input, layer_record, least_scale
+from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Watch, observe
 
 
