@@ -56,7 +56,13 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'halfbyte' has no attribute {name!r}")
-    return getattr(import_module(f"halfbyte.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name to exist.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'halfbyte' has no attribute {name!r}")
+        return getattr(import_module(f"halfbyte.{_HOMES[name]}"), name)
