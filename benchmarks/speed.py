@@ -1,12 +1,15 @@
 """Time every verb through the command and through Python, with peak memory, beside its peer."""
 
 import tempfile
-import time
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from timeit import timeit
+from typing import Annotated, Any
 
 import numpy as np
+import onnxruntime
+import onnxruntime.quantization
 import peers
 import typer
 from accuracy import RESNET18, VGG16
@@ -47,31 +50,52 @@ pathlib.Path({log!r}).write_text(str(time.perf_counter() - started))
 """
 
 
+def peer_seconds(verb: str, task: Task, names: dict[str, Any], brevitas: bool) -> str:
+    """Time the same job in Python without halfbyte, where another tool does it."""
+    images = np.load(names["data"])
+
+    def plain(*files: str) -> None:
+        for session in map(onnxruntime.InferenceSession, files):
+            for image in images:
+                session.run(None, {task.inputs[0].name: image[None]})
+
+    output = Path(names["out"])
+    jobs = {
+        "quantize --method nearest": partial(
+            peers.onnx_runtime, task.float_file, output, images, 4
+        ),
+        "evaluate": partial(plain, names["ours"], names["float"]),
+        "run": partial(plain, names["ours"]),
+    }
+    if brevitas and not task.cifar:
+        jobs["quantize"] = partial(peers.brevitas, task.name, images, 4, 8)
+    return f"{timeit(jobs[verb], number=1):.1f}" if verb in jobs else ""
+
+
 def main(
     data: Annotated[Path, typer.Argument(help="Holds imagenet/ and cifar100/.")],
     only: Annotated[list[str] | None, typer.Option(help="Models to run, as '*vgg*'.")] = None,
-    verb: Annotated[list[str] | None, typer.Option(help="Verbs to run.")] = None,
+    brevitas: Annotated[bool, typer.Option(help="Time Brevitas beside quantize.")] = False,
     samples: int = 16,
 ) -> None:
     print(f"--help: {min(measure(['-m', 'halfbyte', '--help'])[0] for _ in range(3)):.2f} s\n")
-    print_header("model", "verb", "command, s", "peak GB", "Python, s", "peer, s")
-    for model in (x for x in MODELS if any(fnmatch(x, pattern) for pattern in only or ["*"])):
+    print_header("model", "verb", "command, s", "peak GB", "Python, s", "peer in Python, s")
+    chosen = [x for x in MODELS if any(fnmatch(x, pattern) for pattern in only or ["*"])]
+    for turn, model in enumerate([CIFAR, *chosen]):
         with tempfile.TemporaryDirectory() as scratch:
             task = Task(model, data, Path(scratch))
             names = {x: f"{scratch}/{x}.onnx" for x in ("ours", "rough", "out", "float")}
             names |= {"data": f"{scratch}/data.npy", "log": f"{scratch}/seconds", "n": samples}
-            np.save(names["data"], images := task.calibration_array(samples))
-            for name, (command, call) in VERBS.items():
-                if verb and name not in verb:
+            np.save(names["data"], task.calibration_array(samples))
+            for verb, (command, call) in VERBS.items():
+                if not turn and verb not in ("quantize", "run"):
                     continue
                 seconds, peak = measure(["-m", "halfbyte", *command.format(**names).split()])
-                measure(["-c", SCRIPT.format(call=call, **names)])
-                in_python, peer = float(Path(names["log"]).read_text()), ""
-                if name.endswith("nearest"):
-                    started = time.perf_counter()
-                    peers.onnx_runtime(task.float_file, Path(names["out"]), images, 4)
-                    peer = f"{time.perf_counter() - started:.1f}"
-                print_row([model, name, f"{seconds:.1f}", f"{peak:.1f}", f"{in_python:.1f}", peer])
+                if turn:  # The first only compiles the kernels.
+                    measure(["-c", SCRIPT.format(call=call, **names)])
+                    figures = seconds, peak, float(Path(names["log"]).read_text())
+                    peer = peer_seconds(verb, task, names, brevitas)
+                    print_row([model, verb, *(f"{x:.1f}" for x in figures), peer])
 
 
 if __name__ == "__main__":

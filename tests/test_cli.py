@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -42,6 +43,11 @@ def test_the_verbs_work_together(halfbyte, tmp_path):
     assert (
         "x smaller" in halfbyte("quantize float.onnx --data data.npy -o q.onnx --method nearest")[1]
     )
+
+
+def test_help_and_version(halfbyte):
+    assert halfbyte("") == halfbyte("-h") and "halfbyte run r18.onnx" in halfbyte("")[1]
+    assert halfbyte("--version")[:2] == (0, f"halfbyte {version('halfbyte')}\n")
 
 
 def test_sensitivity_evolve_and_a_metric_from_a_file(halfbyte, tmp_path):
@@ -101,6 +107,10 @@ def test_run_and_bench(halfbyte, quantized):
         ("float.onnx --method best", "auto, aciq, nearest"),
         ("float.onnx --scales row", "channel, tensor, fixed-point"),
         ("float.onnx --max-size nan", "--max-size"),
+        ("float.onnx --max-size 4GHz", "256kB"),
+        ("float.onnx --data data.npy --max-size 2KiB", "--max-size 0.002048 cannot"),
+        ("float.onnx --mean 0.4 0.5 0.6", "with commas"),
+        ("resnet18", "timm/resnet18"),
         ("float.onnx --max-drop 1", "real samples"),
         ("float.onnx --mean 127.5", "divide"),
         ("float.onnx --std 1/0", "--std"),

@@ -17,16 +17,21 @@ from halfbyte.metrics import Scores
 from halfbyte.onnx_files import read_onnx
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class QuantizedModel:
     """`content` is the ONNX file, and holds the model. `sources` are files never to overwrite.
 
     `findings` tells of the run that made it, such as a measured drop, and is not stored.
     """
 
-    content: bytes = field(repr=False)
-    sources: tuple[Path, ...] = field(default=(), compare=False, repr=False)
-    findings: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    content: bytes
+    sources: tuple[Path, ...] = field(default=(), compare=False)
+    findings: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def __repr__(self) -> str:
+        facts = self.notes.get("settings", {}) | self.notes.get("distance", {})
+        shown = (f", {name}={value}" for name, value in facts.items())
+        return f"<QuantizedModel of {len(self.content) / 1e6:.3g} MB{''.join(shown)}>"
 
     def save(self, path: PathLike) -> None:
         """Write the file, whole or not at all."""

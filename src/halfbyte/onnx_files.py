@@ -12,10 +12,14 @@ MAX_MODEL_BYTES = 2**31 - 1  # The most that one protobuf message holds.
 _CHECKPOINT_SUFFIXES = {".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin", ".safetensors"}
 
 
+def is_checkpoint(file: Path) -> bool:
+    return file.suffix.lower() in _CHECKPOINT_SUFFIXES
+
+
 def read_onnx(path: PathLike) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
     """Return the model, and the files that it was in."""
     file = Path(path)
-    if file.suffix.lower() in _CHECKPOINT_SUFFIXES:
+    if is_checkpoint(file):
         raise HalfbyteError(
             f"{file} is a checkpoint, not an ONNX file; load it into its nn.Module and pass "
             "that to halfbyte.quantize, or convert it with torch.onnx.export"

@@ -17,6 +17,7 @@ from halfbyte.format.writer import write
 from halfbyte.graph.rerun import ENGINE, Rerunner, Trial
 from halfbyte.metrics import Tally, check_labels
 from halfbyte.storage import Budget, FeedShelf
+from halfbyte.workflows.observation import observe
 
 DATA, UNSEEN = pictures(96, 1), pictures(200, 2)
 
@@ -109,6 +110,19 @@ def test_max_drop_leaves_the_most_sensitive_layers_wide(residual):
         halfbyte.quantize(residual, DATA, max_drop=0, **options)
     nearest = float(re.search(r"can is (\S+)", str(refusal.value))[1])
     halfbyte.quantize(residual, DATA, max_drop=nearest, **options)
+
+
+def test_max_drop_shares_the_float_pass_without_changing_a_try(residual, monkeypatch):
+    def result():
+        options = {"weights": 2, "samples": 48, "metric": closeness, "eval_data": UNSEEN}
+        return halfbyte.quantize(residual, DATA, max_drop=1, **options)
+
+    shared = result()
+    monkeypatch.setattr(
+        "halfbyte.workflows.recipes.auto.observe",
+        lambda job, *rest: observe(replace(job, observed=None), *rest),
+    )
+    assert shared.findings["left_wide"] and shared.content == result().content
 
 
 def test_labels_in_another_numbering_are_caught():

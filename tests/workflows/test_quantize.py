@@ -8,11 +8,13 @@ import pytest
 import torch
 from models import Residual, error, exported, parsed, pictures, run, settled
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import halfbyte
 from halfbyte.format import writer
 from halfbyte.workflows import calibration, walk
+from halfbyte.workflows.recipes import nearest as nearest_recipe
 
 UNSEEN = pictures(64, seed=1)
 RNG = np.random.default_rng(0)
@@ -125,6 +127,39 @@ def test_a_module_and_a_loader_are_left_untouched():
     assert error(result, exported(module), UNSEEN) < 0.01
 
 
+def _normalised(module):
+    nn.utils.weight_norm(module.body[1])
+    prune.identity(module.mix[0], "weight")
+    return module
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.DataParallel,
+        lambda module: torch.compile(module, backend="eager"),
+        lambda module: torch.jit.trace(module, torch.zeros(1, 3, 16, 16)),
+        _normalised,
+    ],
+)
+def test_modules_as_training_leaves_them(residual, wrap):
+    assert (
+        error(quick(wrap(settled(Residual)), method="nearest", weights=8), residual, UNSEEN) < 0.01
+    )
+
+
+def test_outputs_are_named_after_their_keys():
+    class Heads(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x)
+            return {"scores": y.mean((2, 3)), "maps": [y, -y], "input": y + 1}
+
+    outputs = exported(Heads(3, 4, 3)).graph.output
+    assert [x.name for x in outputs] == ["scores", "maps_0", "maps_1", "input_output"]
+    assert [len(x.type.tensor_type.shape.dim) for x in outputs] == [2, 4, 4, 4]
+
+
 def test_a_proto_is_left_untouched(residual):
     before = residual.SerializeToString()
     quick(residual)
@@ -190,6 +225,19 @@ def test_a_collapsed_model_is_an_error():
         quick(deep, **options)
     assert caught.value.model.notes["collapsed"]
     assert quick(deep, allow_collapse=True, **options) == caught.value.model
+
+
+def test_a_shift_of_all_scores_is_no_collapse(residual, monkeypatch):
+    def shifted(job):
+        result = exact(job)
+        name = job.layers[-1].name
+        result.layers[name] = replace(result.layers[name], bias=result.layers[name].bias + 10)
+        return result
+
+    exact = nearest_recipe.run
+    monkeypatch.setattr(nearest_recipe, "run", shifted)
+    distance = quick(residual, method="nearest", weights=8, activations=32).distance
+    assert distance.snr_db < 0 and distance.kl < 1e-3
 
 
 def test_a_file_that_differs_from_the_simulation_is_an_error(residual, monkeypatch):

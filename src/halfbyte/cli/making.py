@@ -44,7 +44,7 @@ def quantize(
     ] = None,
     scales: Scales = "channel",
     max_size: Annotated[
-        float | None, Option(metavar="MB", help="Choose the best widths that fit.")
+        str | None, Option(metavar="MB", help="Choose the best widths that fit, as in 4 or 256kB.")
     ] = None,
     max_drop: Annotated[
         float | None, Option(metavar="POINTS", help="Leave layers at 8 bits to lose no more.")
@@ -90,7 +90,7 @@ def quantize(
             samples=samples,
             keep=options.kept_widths(keep),
             scales=scales,
-            max_size=max_size,
+            max_size=options.megabytes(max_size),
             max_drop=max_drop,
             metric=metric,
             eval_data=eval_data,

@@ -8,6 +8,8 @@ import typer
 
 from halfbyte.errors import HalfbyteError
 
+_UNITS = {"": 1, "m": 1, "mb": 1, "mib": 1.048576, "k": 1e-3, "kb": 1e-3, "kib": 1.024e-3}
+
 
 def _image_option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, show_default=False)
@@ -48,7 +50,7 @@ def preprocessing(
 def numbers(name: str, text: str | None) -> Any:
     if text is None:
         return None
-    words = text.lower().replace("x", " ").replace(",", " ").split() or [text]
+    words = text.strip("[]() ").lower().replace("x", " ").replace(",", " ").split() or [text]
     try:
         return [_level(word) if name in ("mean", "std") else int(word) for word in words]
     except (ValueError, ZeroDivisionError) as error:
@@ -58,6 +60,18 @@ def numbers(name: str, text: str | None) -> Any:
 def _level(word: str) -> float:
     numerator, _, denominator = word.partition("/")
     return float(Fraction(numerator) / Fraction(denominator or 1))
+
+
+def megabytes(text: str | None) -> float | None:
+    if text is None:
+        return None
+    number = text.lower().rstrip("kmib ")
+    try:
+        return float(number) * _UNITS[text.lower()[len(number) :].strip()]
+    except (ValueError, KeyError) as error:
+        raise HalfbyteError(
+            f"--max-size is '{text}'; give a size such as 4, 4MB or 256kB"
+        ) from error
 
 
 def kept_widths(entries: list[str] | None) -> dict[str, int]:

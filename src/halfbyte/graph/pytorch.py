@@ -4,7 +4,7 @@ import copy
 import inspect
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,15 +30,29 @@ def download(name: str) -> nn.Module:
         ) from error
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Take off DataParallel and `torch.compile`, which cannot be traced."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = getattr(module, "_orig_mod", None)
+    return module if inner is None else unwrapped(inner)
+
+
+def _required_arguments(module: nn.Module) -> list[str]:
+    if isinstance(module, torch.jit.ScriptModule):
+        arguments = module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
+        return [x.name for x in arguments if not x.has_default_value()]
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+
+
 def guess_inputs(module: nn.Module, arrays: Sequence[Any], size: Any) -> list[Input]:
     """Return the module's inputs, from the first `arrays` of the data or else the image `size`."""
     kinds = tuple(_INPUT_RANKS)
     first = next((child for child in module.modules() if isinstance(child, kinds)), None)
     rank = next((rank for kind, rank in _INPUT_RANKS.items() if isinstance(first, kind)), None)
     if arrays and not (rank == 4 and arrays[0].dtype == np.uint8):
-        parameters = inspect.signature(module.forward).parameters.values()
-        required = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
-        names = [p.name for p in required] if len(required) > 1 else ["input"]
+        names = required if len(required := _required_arguments(module)) > 1 else ["input"]
         batched = int(rank is None or len(arrays[0].shape) >= rank)
         shapes = [tuple(x.shape[batched:]) for x in arrays]
         channels = getattr(first, "in_channels", None)
@@ -58,6 +72,28 @@ def guess_inputs(module: nn.Module, arrays: Sequence[Any], size: Any) -> list[In
     return [Input("input", np.dtype("f4"), shape)]
 
 
+def _copied(module: nn.Module) -> nn.Module:
+    """Weight normalisation and pruning leave computed weights, which `deepcopy` refuses."""
+    held = (value for child in module.modules() for value in vars(child).values())
+    computed = {id(x): x.detach().clone() for x in held if torch.is_tensor(x) and not x.is_leaf}
+    return copy.deepcopy(module, computed)
+
+
+def _named_outputs(result: Any, name: str, prefix: str = "") -> dict[str, torch.Tensor]:
+    """Name tensors by their keys or fields, or else by number, in the order they are exported."""
+    if isinstance(result, torch.Tensor):
+        return {name: result}
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    if isinstance(result, Mapping):
+        parts = {f"{prefix}{key}": part for key, part in result.items()}
+    elif isinstance(result, list | tuple):
+        parts = {f"{name}_{index}": part for index, part in enumerate(result)}
+    else:
+        return {}
+    return {k: y for key, x in parts.items() for k, y in _named_outputs(x, key, f"{key}_").items()}
+
+
 def export(module: nn.Module, inputs: Sequence[Input]) -> onnx.ModelProto:
     """Export a copy of `module` in evaluation mode, with a free batch size."""
     example = tuple(
@@ -69,17 +105,22 @@ def export(module: nn.Module, inputs: Sequence[Input]) -> onnx.ModelProto:
     names = [spec.name for spec in inputs]
     file = io.BytesIO()
     try:
-        module = copy.deepcopy(module).cpu().float().eval()
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            single = isinstance(module(*example), torch.Tensor)
-            outputs = ["output"] if single else []
+            module = _copied(module).cpu().float().eval()
+            results = _named_outputs(module(*example), "output")
+            outputs = [f"{name}_output" if name in names else name for name in results]
+            batched = [
+                name
+                for name, y in zip(outputs, results.values(), strict=True)
+                if y.shape[:1] == (2,)
+            ]
             torch.onnx.export(
                 module,
                 example,
                 file,  # type: ignore[arg-type]
                 input_names=names,
                 output_names=outputs,
-                dynamic_axes={name: {0: "batch"} for name in names + outputs},
+                dynamic_axes={name: {0: "batch"} for name in names + batched},
                 opset_version=20,
                 dynamo=False,  # Tracing takes a tenth of torch.export's time.
             )

@@ -24,7 +24,7 @@ def within_drop(
     most: float,
 ) -> tuple[Quantization, Drop, list[str]]:
     """Return the result with the most layers lowered that loses at most `most` points, its drop,
-    and the layers that stay at 8 bits. Each attempt is a whole run, so the count is bisected."""
+    and the layers that stay at 8 bits. Each attempt fits every layer, so the count is bisected."""
     settings, calibration = job.settings, job.calibration
     exam = job.exam(calibration.held_out, reference, metric)
     wide = Width(8, max(settings.activations, 8), kept=True)

@@ -81,7 +81,7 @@ def fold_factors(
         for name in {name_of(value) for value in group.values} & seen.summaries.keys():
             seen.summaries[name] = seen.summaries[name].divided(factors)
         for layer in group.producers:
-            seen.sensitivities[layer.name] *= factors.square()
+            seen.sensitivities[layer.name] = seen.sensitivities[layer.name] * factors.square()
             folded.outputs[layer.name] = factors
         folded.inputs |= {layer.name: factors for layer in group.consumers}
         uses = len(group.producers) + len(group.consumers)

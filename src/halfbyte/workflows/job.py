@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,10 +28,13 @@ _EXAM_BATCH = 8
 
 @dataclass(frozen=True)
 class Job:
+    """Jobs on the same model and samples may share `observed`, to run the float model only once."""
+
     network: Network
     calibration: Calibration
     settings: Settings
     progress: Tracker
+    observed: dict[object, Any] | None = None
 
     @cached_property
     def widths(self) -> dict[str, Width]:

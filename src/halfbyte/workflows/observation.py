@@ -64,7 +64,22 @@ def observe(
 ) -> Observations:
     """Run the float model once. With `target_rows`, also keep that many output rows of each layer
     and measure sensitivities on the first samples."""
-    observer = _Observer(job, watched, target_rows or {})
+    target_rows = target_rows or {}
+    if job.observed is None:
+        return _observe(job, watched, target_rows)
+    # Input widths decide where copies are placed, and so what a value's name stands for.
+    placement = tuple(width.activations for width in job.widths.values())
+    key = placement, *watched.items(), *((x.name, rows) for x, rows in target_rows.items())
+    seen = job.observed.pop(key, None)
+    job.observed.clear()
+    seen = job.observed[key] = seen or _observe(job, watched, target_rows)
+    return Observations(*map(dict, vars(seen).values()))  # Recipes replace and remove entries.
+
+
+def _observe(
+    job: Job, watched: Mapping[str, Watch], target_rows: Mapping[Layer, int]
+) -> Observations:
+    observer = _Observer(job, watched, target_rows)
     executor, seen = Executor(job.network.model, job.network.device), 0
     wanted = job.network.steady_outputs(also_selected=True)
     for feeds in job.progress(job.batches(), "Running the float model", job.batch_count):

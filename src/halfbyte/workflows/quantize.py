@@ -22,6 +22,7 @@ from halfbyte.workflows.sources import check_data, data_files, open_model
 # A drop is measured on up to this many samples, or this share of too few.
 _DROP_SAMPLES = 1024
 _DROP_SHARE = 0.5
+_CHECKED_BESIDE_DROP = 64  # The drop has just been measured on all of them.
 
 
 @reusing_memory()
@@ -93,12 +94,13 @@ def quantize(
         from halfbyte.workflows.verification import write_checked
 
     findings: dict[str, Any] = {}
+    observed: dict[object, Any] | None = None if max_drop is None else {}
     with torch_settings(device, threads) as place:
         recipe = import_module(f"halfbyte.workflows.recipes.{method}")
 
         def new_job(settings: Settings) -> Job:  # A recipe changes the graph that it works on.
             network = Network(source.proto, calibration.samples[0], place)
-            return Job(network, calibration, settings, progress)
+            return Job(network, calibration, settings, progress, observed)
 
         job = new_job(settings)
         result: Quantization
@@ -118,7 +120,8 @@ def quantize(
             result.notes["settings"]["weights"] = round(result.mean_bits, 2)
         kind = "synthetic images" if data is None and eval_data is None else "samples"
         checked_on = "fitted samples" if overlap else f"held-out {kind}"
-        content, checks = write_checked(result, job, reference, checked_on)
+        most = None if max_drop is None else _CHECKED_BESIDE_DROP
+        content, checks = write_checked(result, job, reference, checked_on, most)
         quantized = QuantizedModel(content, sources, findings | checks)
         if report is not None:  # Also of a collapsed model: it shows where the trouble is.
             from halfbyte.workflows.reporting import model_page

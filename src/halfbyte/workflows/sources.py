@@ -12,7 +12,7 @@ from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import check_path, peek_arrays
 from halfbyte.errors import HalfbyteError, needs_extra
 from halfbyte.model import QuantizedModel, notes_of
-from halfbyte.onnx_files import read_onnx
+from halfbyte.onnx_files import is_checkpoint, read_onnx
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Sour
         return _onnx_source(copy.deepcopy(model), given, ()), data  # Passes may rename its tensors.
     named = isinstance(model, str | os.PathLike)
     if named and not (str(model).startswith("timm/") and _is_hub_name(Path(model))):
+        if _is_hub_name(path := Path(model)) and path.name == model and not is_checkpoint(path):
+            raise HalfbyteError(f"there is no file {model}; for a hub model, give timm/{model}")
         proto, files = read_onnx(model)
         return _onnx_source(proto, given, files), data
     with needs_extra():
@@ -43,6 +45,7 @@ def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Sour
             f"cannot use a {type(model).__name__} as a model; give an ONNX file, timm/NAME or an "
             "nn.Module"
         )
+    module = pytorch.unwrapped(module)
     config = getattr(module, "pretrained_cfg", None)
     preprocessing = given.over(Preprocessing.from_hub(config)) if config else given
     arrays, data = peek_arrays(data)

@@ -17,7 +17,7 @@ from halfbyte.format.pieces import cut
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.graph.simulation import Simulation
-from halfbyte.metrics import Scores, Tally
+from halfbyte.metrics import Scores, Tally, class_count
 from halfbyte.runtime import Feeds, Session, batch_length, fill_batch
 from halfbyte.timing import median_milliseconds
 from halfbyte.workflows.job import Job
@@ -30,10 +30,11 @@ _MOST_ROUNDS = 50
 
 
 def write_checked(
-    result: Quantization, job: Job, reference: Session, checked_on: str
+    result: Quantization, job: Job, reference: Session, checked_on: str, most: int | None = None
 ) -> tuple[bytes, dict[str, Any]]:
-    """Return the file, with its distance from float noted, and findings."""
+    """Return the file, with its distance from float on up to `most` samples noted, and findings."""
     written, indices = write(result), job.calibration.judged
+    indices = indices[:: -(-len(indices) // (most or len(indices)))]
     try:
         onnx.checker.check_model(written, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
@@ -91,17 +92,23 @@ def _verify(
     job: Job,
 ) -> tuple[Scores, bool]:
     """Return the file's distance from float, and whether it has collapsed."""
-    distance, expected, mismatch, simulated_count = Tally(), Tally(), Tally(), 0
+    distance, centred, expected, mismatch = (Tally() for _ in range(4))
+    simulated_count = 0
     for feeds in held_out:
-        count = batch_length(feeds)
-        distance.add(count, session.run(feeds), reference.run(feeds))
+        count, got, wanted = batch_length(feeds), session.run(feeds), reference.run(feeds)
+        distance.add(count, got, wanted)
+        if class_count(wanted, count):  # A shift of all scores changes no class.
+            centred.add(count, *([y - y.mean(1, keepdims=True)] for (y,) in (got, wanted)))
         if simulated_count < _SIMULATED_SAMPLES:
             feeds = fill_batch(feeds, job.network.fixed_batch or min(count, _SIMULATED_SAMPLES))
+            if batch_length(feeds) != count:
+                got, wanted = session.run(feeds), reference.run(feeds)
             simulated = list(map(np.atleast_1d, simulation.run(feeds)))
-            expected.add(count, simulated, reference.run(feeds))
-            mismatch.add(count, session.run(feeds), simulated)
+            expected.add(count, simulated, wanted)
+            mismatch.add(count, got, simulated)
             simulated_count += count
-    collapsed = min(distance.noise_shares(), default=0) > _COLLAPSED_SHARE
+    shares = distance.noise_shares() + centred.noise_shares()
+    collapsed = min(shares, default=0) > _COLLAPSED_SHARE
     # One tie that falls the other way changes later roundings, so the two may differ by as much as
     # two independent draws of the rounding noise. Beyond that, the file is wrong.
     pairs = zip(mismatch.noise_shares(), expected.noise_shares(), strict=False)
