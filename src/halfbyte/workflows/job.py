@@ -58,8 +58,8 @@ class Job:
         metric: Metric | None = None,
         labelled: bool = True,
     ) -> Exam:
-        # Short batches spread evenly over threads and workers.
-        size = self.network.fixed_batch or min(self.network.batch, _EXAM_BATCH)
+        # Short batches spread evenly over threads and workers, and stay in one core's cache.
+        size = self.network.fixed_batch or min(-(-self.network.batch // 8), _EXAM_BATCH)
         fixed = self.network.fixed_batch is not None
         return Exam(self.calibration, indices, reference, size, fixed, metric, labelled)
 

@@ -98,7 +98,8 @@ def _verify(
         count, got, wanted = batch_length(feeds), session.run(feeds), reference.run(feeds)
         distance.add(count, got, wanted)
         if class_count(wanted, count):  # A shift of all scores changes no class.
-            centred.add(count, *([y - y.mean(1, keepdims=True)] for (y,) in (got, wanted)))
+            ours, theirs = ([y - y.mean(1, keepdims=True)] for (y,) in (got, wanted))
+            centred.add(count, ours, theirs)
         if simulated_count < _SIMULATED_SAMPLES:
             feeds = fill_batch(feeds, job.network.fixed_batch or min(count, _SIMULATED_SAMPLES))
             if batch_length(feeds) != count:
