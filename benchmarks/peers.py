@@ -80,7 +80,7 @@ def brevitas(name: str, samples: np.ndarray, weights: int, activations: int) -> 
         bias_bit_width=32,
         weight_quant_granularity="per_channel",
         act_quant_percentile=99.999 if activations == 8 else 99.9,
-        act_quant_type="sym" if activations == 8 else "asym",
+        act_quant_type="asym",
         scale_factor_type="float_scale",
         quant_format="int",
         weight_param_method="mse",

@@ -1,6 +1,8 @@
 import json
+import signal
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 
 import numpy as np
@@ -65,6 +67,22 @@ def test_sensitivity_evolve_and_a_metric_from_a_file(halfbyte, tmp_path):
     assert before["metric"] < after["metric"] < after["reference_metric"] == 0
     out = halfbyte("quantize float.onnx --data data.npy -o q.onnx --samples 20 --max-drop 6")[1]
     assert "(95% interval, 20 samples)" in out and "reaches past --max-drop" in out
+
+
+def test_ctrl_c_writes_the_best_so_far_and_the_same_command_resumes(halfbyte, tmp_path, caplog):
+    halfbyte("quantize float.onnx --data data.npy -o q.onnx --method nearest")
+    line = "evolve q.onnx --reference float.onnx --data data.npy -o e.onnx --fitness model --time"
+    with subprocess.Popen(
+        [sys.executable, "-m", "halfbyte", *line.split(), "120"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # Shells may ignore it.
+    ) as process:
+        while process.poll() is None and not list(tmp_path.glob("e.onnx*checkpoint")):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert b"when interrupted" in process.communicate()[0]
+    assert process.returncode == 130 and halfbyte("inspect e.onnx")[0] == 0
+    assert halfbyte(f"{line} 0.1")[0] == 0 and "Resuming after step" in caplog.text
 
 
 def test_run_and_bench(halfbyte, quantized):

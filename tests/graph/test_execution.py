@@ -149,3 +149,10 @@ def test_gradients_pass_an_operator_that_torch_does_not_run():
     x = torch.from_numpy(pictures(8, side=7)).requires_grad_()
     in_torch(checked_network(model, pictures(1, side=7)), x).sum().backward()
     assert x.grad.square().mean() == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize("kernel", [(5,), (1, 1), (3, 2), (2, 3, 4)])
+def test_a_convolution_that_covers_its_input(kernel):
+    torch.manual_seed(0)
+    module = getattr(nn, f"Conv{len(kernel)}d")(3, 4, kernel)
+    checked_network(exported(module, (3, *kernel)), RNG.normal(size=(2, 3, *kernel)).astype("f4"))

@@ -9,19 +9,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.engine import steps, weights
+from halfbyte.engine import steps
 from halfbyte.engine.operations import LAYERS, POOLS, VIEWS, Operation, Segment, coded_grid
+from halfbyte.engine.selection import WeightCache, select_kernel
 from halfbyte.engine.shapes import geometry, new_tensor, tensor_like, viewed
 from halfbyte.engine.tensors import Coding, Tensor, require
-from halfbyte.engine.weights import Weights, by_block, whole_blocks
+from halfbyte.engine.weights import by_block, whole_blocks
 from halfbyte.format.nodes import attribute, clamp_bounds, constant, is_op, name_of
 from halfbyte.format.records import Quantization
-
-_LEAST_WINOGRAD_INPUTS = 16
-_LEAST_PACKED_WEIGHTS = 1 << 22
-
-# Each entry holds the codes that it was laid out from.
-WeightCache = dict[tuple[object, ...], tuple[np.ndarray, Weights | None]]
 
 
 @dataclass(eq=False)
@@ -212,10 +207,8 @@ class Lowering:
 
     def _layer(self, operation: Operation, coding: Coding | None) -> Tensor:
         node, source = operation.node, self.tensors[name_of(operation.node.inputs[0])]
-        layer, (images, height, width, channels) = (
-            self._network.layers[name_of(node)],
-            source.buffer.size,
-        )
+        layer = self._network.layers[name_of(node)]
+        images, height, width, channels = source.buffer.size
         codes, groups = layer.codes, attribute(node, "group", 1)
         if is_op(node, "Gemm"):  # A convolution whose kernel covers the whole input.
             require(source.shape == (images, codes.shape[1]))
@@ -228,7 +221,8 @@ class Lowering:
         )
         require(128 * 255 * codes[0].size + int(np.abs(layer.bias.astype(np.int64)).max()) < 2**31)
         numbers, sides = geometry(node, source, codes.shape[2:])
-        kind, laid_out = self._weights(name_of(node), codes, groups, source, numbers, sides)
+        known = self._cache.layouts(name_of(node), layer.codes)
+        kind, laid_out = select_kernel(known, codes, groups, source, numbers, sides)
         needed = np.array([numbers[side] for side in ("top", "left", "bottom", "right")])
         if kind == steps.WINOGRAD:  # Whole tiles reach one past an odd edge.
             needed[2:] += np.array(sides) % 2
@@ -246,48 +240,6 @@ class Lowering:
             "bias": by_block(bias.astype(np.int32), np.int32),  # It may wrap; the sum does not.
         }
         return target
-
-    def _weights(
-        self,
-        name: str,
-        codes: np.ndarray,
-        groups: int,
-        source: Tensor,
-        numbers: Mapping[str, int],
-        sides: tuple[int, int],
-    ) -> tuple[int, Weights]:
-        top, pixel = source.coding.high, source.buffer.pixel
-
-        def cached(kind: int, lay_out: Callable[[], Weights | None]) -> Weights | None:
-            key, stored = (name, kind, codes.shape, top, pixel), self._network.layers[name].codes
-            entry = self._cache.get(key)
-            if entry is None or entry[0] is not stored:
-                entry = self._cache[key] = stored, lay_out()
-            return entry[1]
-
-        dilations = numbers["dilation_y"], numbers["dilation_x"]
-        steady = max(*dilations, numbers["stride_y"], numbers["stride_x"]) == 1
-        square = codes.shape[2:] == (3, 3) and groups == 1 and steady and min(sides) > 1
-        packs = codes.size >= _LEAST_PACKED_WEIGHTS and sides == (1, 1)
-        options: list[tuple[int, bool, Callable[[], Weights | None]]] = [
-            (
-                steps.DEPTHWISE,
-                len(codes) == groups > 1 and codes.shape[1] == 1,
-                lambda: weights.depthwise(codes, dilations, pixel, top),
-            ),
-            (
-                steps.WINOGRAD,
-                square and codes.shape[1] >= _LEAST_WINOGRAD_INPUTS,
-                lambda: weights.winograd(codes, top),
-            ),
-            (
-                steps.DIRECT,
-                True,
-                lambda: weights.direct(codes, groups, dilations, pixel, top, packs),
-            ),
-        ]
-        require(codes.shape[3] * dilations[1] * pixel < 2**31)
-        return next((k, x) for k, suits, lay_out in options if suits and (x := cached(k, lay_out)))
 
 
 def _function(node: ir.Node) -> Callable[[np.ndarray], np.ndarray]:

@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from halfbyte.engine.lowering import Lowering, WeightCache
+from halfbyte.engine.lowering import Lowering
 from halfbyte.engine.operations import Segment, coded_grid
 from halfbyte.engine.plan import Plan
+from halfbyte.engine.selection import WeightCache
 from halfbyte.engine.tensors import NoKernel, require
 from halfbyte.format.nodes import name_of
 from halfbyte.format.pieces import Piece, in_runtime

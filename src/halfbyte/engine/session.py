@@ -12,6 +12,7 @@ import onnx
 
 from halfbyte.engine.operations import divide, pays
 from halfbyte.engine.runners import KernelRunner, coded_names, runtime_runner
+from halfbyte.engine.selection import WeightCache
 from halfbyte.engine.target import TARGET
 from halfbyte.engine.tensors import Coding
 from halfbyte.engine.timing import StepTime, time_steps
@@ -88,12 +89,9 @@ class Engine:
             self.run(None, {x.name: np.zeros(shape, x.dtype) for x, shape in shapes.items()})
 
     def _load(self, proto: onnx.ModelProto, everywhere: bool) -> None:
-        stored = {tensor.name for tensor in proto.graph.initializer}
-        inputs = [value for value in proto.graph.input if value.name not in stored]
-        self._inputs, self._outputs = (
-            list(map(Port.of, inputs)),
-            list(map(Port.of, proto.graph.output)),
-        )
+        fed = {spec.name for spec in self.inputs}
+        self._inputs = [Port.of(value) for value in proto.graph.input if value.name in fed]
+        self._outputs = [Port.of(value) for value in proto.graph.output]
         sequences = any(node.op_type in SEQUENCE_MAKERS for node in proto.graph.node)
         if not self.notes or sequences or not (TARGET.x86 or everywhere):
             return
@@ -104,7 +102,7 @@ class Engine:
             port.name in made for port in self._outputs
         ):
             self._runners = [
-                KernelRunner(network, segment, self.threads, self._pool, {})
+                KernelRunner(network, segment, self.threads, self._pool, WeightCache())
                 if segment.native
                 else runtime_runner(network, segment, self.threads)
                 for segment in segments

@@ -50,7 +50,6 @@ _LIST_BYTES = 8 * (MOST_ROWS + 8)
 SOURCES, TARGETS, OTHERS, COPIES = (_LIST_BYTES * place for place in range(4))
 SUMS = 4 * _LIST_BYTES
 PRODUCTS = SUMS + (MOST_ROWS + 8) * SUM_BYTES
-PRODUCT_BYTES = (
-    MOST_ROWS // 4 + 1
-) * SUM_BYTES  # Odd, so that the 16 planes miss each other in cache.
+# An odd number of rows, so that the 16 planes miss each other in cache.
+PRODUCT_BYTES = (MOST_ROWS // 4 + 1) * SUM_BYTES
 TRANSFORMED = PRODUCTS + 16 * PRODUCT_BYTES

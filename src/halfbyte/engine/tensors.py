@@ -98,7 +98,7 @@ class Tensor:
         return replace(self, channel=channel)
 
     def record(self) -> tuple[object, ...]:
-        """Return the fields of `steps.TENSOR`. An axis of size one broadcasts."""
+        """Return the fields of `steps.TENSOR`."""
         inside, coding = self.buffer.inside, self.buffer.coding
         assert self.buffer.memory is not None
         address = inside.ctypes.data + self.channel

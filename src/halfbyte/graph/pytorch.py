@@ -79,10 +79,10 @@ def _copied(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module, computed)
 
 
-def _named_outputs(result: Any, name: str, prefix: str = "") -> dict[str, torch.Tensor]:
+def _named_outputs(result: Any, name: str, prefix: str = "") -> list[tuple[str, torch.Tensor]]:
     """Name tensors by their keys or fields, or else by number, in the order they are exported."""
-    if isinstance(result, torch.Tensor):
-        return {name: result}
+    if isinstance(result, torch.Tensor | int | float):
+        return [(name, torch.as_tensor(result))]
     if hasattr(result, "_asdict"):
         result = result._asdict()
     if isinstance(result, Mapping):
@@ -90,8 +90,8 @@ def _named_outputs(result: Any, name: str, prefix: str = "") -> dict[str, torch.
     elif isinstance(result, list | tuple):
         parts = {f"{name}_{index}": part for index, part in enumerate(result)}
     else:
-        return {}
-    return {k: y for key, x in parts.items() for k, y in _named_outputs(x, key, f"{key}_").items()}
+        return []
+    return [pair for key, part in parts.items() for pair in _named_outputs(part, key, f"{key}_")]
 
 
 def export(module: nn.Module, inputs: Sequence[Input]) -> onnx.ModelProto:
@@ -108,18 +108,14 @@ def export(module: nn.Module, inputs: Sequence[Input]) -> onnx.ModelProto:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             module = _copied(module).cpu().float().eval()
             results = _named_outputs(module(*example), "output")
-            outputs = [f"{name}_output" if name in names else name for name in results]
-            batched = [
-                name
-                for name, y in zip(outputs, results.values(), strict=True)
-                if y.shape[:1] == (2,)
-            ]
+            results = [(f"{name}_output" if name in names else name, y) for name, y in results]
+            batched = [name for name, y in results if y.shape[:1] == (2,)]
             torch.onnx.export(
                 module,
                 example,
                 file,  # type: ignore[arg-type]
                 input_names=names,
-                output_names=outputs,
+                output_names=[name for name, _ in results],
                 dynamic_axes={name: {0: "batch"} for name in names + batched},
                 opset_version=20,
                 dynamo=False,  # Tracing takes a tenth of torch.export's time.

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from halfbyte.engine.lowering import WeightCache
 from halfbyte.engine.operations import divide
 from halfbyte.engine.runners import KernelRunner
+from halfbyte.engine.selection import WeightCache
 from halfbyte.engine.target import TARGET
 from halfbyte.format.nodes import SEQUENCE_MAKERS, constant, is_op, name_of, reads
 from halfbyte.format.pieces import Piece, Runnable, in_runtime
@@ -67,7 +67,7 @@ class Rerunner:
             for place, node in enumerate(self._nodes)
             if is_op(node, *SEQUENCE_MAKERS) and (readers := node.outputs[0].consumers())
         ]
-        self._weights: WeightCache = {}
+        self._weights = WeightCache()
         self._edges = self._stage_edges()
         self._stages: dict[tuple[int, int], Stage] = {}
         self.rewind()
@@ -99,9 +99,12 @@ class Rerunner:
             done: list[list[Result]] = []
             running: list[Iterator[Result]] = []
             for trial in trials:  # One trial loads while the one before it runs.
-                grids = {source: trial.input_grid} if trial.input_grid else {}
-                layers, grids = {layer: trial.record}, self.network.activations | grids
-                tried = Quantization(self.network.model, self.network.layers | layers, grids)
+                grid = {source: trial.input_grid} if trial.input_grid else {}
+                tried = Quantization(
+                    self.network.model,
+                    self.network.layers | {layer: trial.record},
+                    self.network.activations | grid,
+                )
                 first, count = self._open(tried, spans[0], self._live[0]), len(self._live)
                 started = pool.map(attempt, [first] * count, range(count))
                 done, running = done + [list(results) for results in running], [started]
@@ -120,7 +123,8 @@ class Rerunner:
         for place, node in enumerate(self._nodes if self._device != ENGINE else ()):
             if is_op(node, *LAYER_OPERATORS):
                 record = self.network.layers.get(name_of(node))
-                size = np.size(record.codes if record else constant(node.inputs[1]))  # type: ignore[arg-type]
+                weight = record.codes if record else constant(node.inputs[1])
+                size = 0 if weight is None else weight.size
                 if held + size > _STAGE_WEIGHTS:
                     edges.add(self._cuttable(place))
                     held = 0
