@@ -81,8 +81,8 @@ def _copied(module: nn.Module) -> nn.Module:
 
 def _named_outputs(result: Any, name: str, prefix: str = "") -> list[tuple[str, torch.Tensor]]:
     """Name tensors by their keys or fields, or else by number, in the order they are exported."""
-    if isinstance(result, torch.Tensor | int | float):
-        return [(name, torch.as_tensor(result))]
+    if isinstance(result, torch.Tensor):
+        return [(name, result)]
     if hasattr(result, "_asdict"):
         result = result._asdict()
     if isinstance(result, Mapping):
