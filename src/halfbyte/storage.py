@@ -87,10 +87,6 @@ class FeedShelf:
         self._budget = budget
         self._shelves: dict[str, Shelf] = {}
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._shelves)
-
     def extend(self, items: Iterable[dict[str, np.ndarray]]) -> None:
         for feeds in items:
             for name, array in feeds.items():

@@ -75,22 +75,22 @@ class Piece:
         load: Callable[[Quantization], Runnable],
     ) -> None:
         self._whole, self._coded, self._load = whole, coded, load
-        self.inputs, self.outputs = inputs, outputs
+        self._inputs, self._outputs = inputs, outputs
         self._loaded: dict[object, Runnable] = {}
         self._lock = threading.Lock()
 
     def prepare(self, values: Feeds) -> Runnable:
-        layouts = {name: _layout(values[name]) for name in self.inputs}
+        layouts = {name: _layout(values[name]) for name in self._inputs}
         with self._lock:
             if (key := tuple(layouts.values())) not in self._loaded:
                 with damaged_file():
-                    piece = cut(self._whole, layouts, self.outputs, self._coded)
+                    piece = cut(self._whole, layouts, self._outputs, self._coded)
                     self._loaded[key] = self._load(piece)
             return self._loaded[key]
 
     def run(self, values: Feeds) -> Feeds:
-        results = self.prepare(values)({name: values[name] for name in self.inputs})
-        return dict(zip(self.outputs, results, strict=True))
+        results = self.prepare(values)({name: values[name] for name in self._inputs})
+        return dict(zip(self._outputs, results, strict=True))
 
 
 def _layout(array: np.ndarray) -> Layout:

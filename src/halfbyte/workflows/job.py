@@ -23,7 +23,7 @@ from halfbyte.workflows.calibration import Calibration
 from halfbyte.workflows.exam import Exam
 from halfbyte.workflows.settings import FLOAT, Settings, Width
 
-_EXAM_BATCH = 8
+_EXAM_BATCHES = 8  # To one of the network's own.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Job:
         labelled: bool = True,
     ) -> Exam:
         # Short batches spread evenly over threads and workers, and stay in one core's cache.
-        size = self.network.fixed_batch or min(-(-self.network.batch // 8), _EXAM_BATCH)
+        size = self.network.fixed_batch or -(-self.network.batch // _EXAM_BATCHES)
         fixed = self.network.fixed_batch is not None
         return Exam(self.calibration, indices, reference, size, fixed, metric, labelled)
 

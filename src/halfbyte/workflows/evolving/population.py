@@ -48,13 +48,13 @@ class Population:
         )
         checker = local(self._held_back) if self._held_back else None
         layers = itertools.cycle(state.order) if plan.repeats else state.order
-        schedule = ((x, g) for x in layers for g in range(plan.generations or GENERATIONS))
+        each = plan.generations or GENERATIONS
+        schedule = ((x, g) for x in layers for g in range(each))
         fitness, prepared = None, None
-        planned = len(state.order) * (plan.generations or GENERATIONS)
         for name, generation in itertools.islice(schedule, state.step - first_step, None):
             if plan.seeding and (generation == 0 or prepared != name):
                 fitness, prepared = coach.fitness(name, state.layers), name
-            looks = max(planned, state.step - first_step + 1)
+            looks = max(len(state.order) * each, state.step - first_step + 1)
             state = self._generation(state, name, generation, fitness, scorer, checker, looks)
             yield state
 
