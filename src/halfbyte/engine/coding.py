@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from halfbyte.engine.vectors import as_float, helper, maximum, minimum, nearest, splat
+from halfbyte.engine.linking import helper
+from halfbyte.engine.vectors import as_float, maximum, minimum, nearest, splat
 
 
 @helper

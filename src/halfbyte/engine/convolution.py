@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from halfbyte.engine.coding import limits, place, to_codes
+from halfbyte.engine.linking import helper, routine
 from halfbyte.engine.products import multiply, multiply_depthwise
 from halfbyte.engine.steps import (
     COPIES,
@@ -19,16 +20,7 @@ from halfbyte.engine.steps import (
     TRANSFORMED,
 )
 from halfbyte.engine.target import BLOCK
-from halfbyte.engine.vectors import (
-    as_float,
-    helper,
-    load,
-    narrow,
-    peek,
-    routine,
-    splat,
-    store,
-)
+from halfbyte.engine.vectors import as_float, load, narrow, peek, splat, store
 
 
 @helper

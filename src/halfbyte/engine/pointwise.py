@@ -5,19 +5,10 @@ from typing import Any
 import numpy as np
 
 from halfbyte.engine.coding import centred, limits, place, to_codes
+from halfbyte.engine.linking import routine
 from halfbyte.engine.steps import MAXIMUM, SUM_BYTES, SUMS
 from halfbyte.engine.target import BLOCK
-from halfbyte.engine.vectors import (
-    as_float,
-    load,
-    maximum,
-    narrow,
-    peek,
-    routine,
-    splat,
-    store,
-    widen,
-)
+from halfbyte.engine.vectors import as_float, load, maximum, narrow, peek, splat, store, widen
 
 
 @routine

@@ -10,6 +10,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from halfbyte.engine.linking import helper, routine
 from halfbyte.engine.steps import SUM_BYTES
 from halfbyte.engine.target import BLOCK, RUN_HEADER, TARGET
 from halfbyte.engine.vectors import (
@@ -20,11 +21,9 @@ from halfbyte.engine.vectors import (
     emit_total,
     emit_weights,
     emitted,
-    helper,
     load,
     peek,
     read,
-    routine,
     splat,
     spread,
     store,
@@ -108,7 +107,6 @@ def _multiplier(rows: int, packed: bool) -> Any:
                 break
         return partials, weights
 
-    @routine
     def multiply(
         table: int, count: int, shift: int, pitch: int, panel: int, first: int, last: int, sums: int
     ) -> None:
@@ -122,7 +120,9 @@ def _multiplier(rows: int, packed: bool) -> Any:
                 add_to_sums(partials, out)
                 run += 12
 
-    return multiply
+    # Cached kernels share routines by name, whichever process compiled them.
+    multiply.__qualname__ += f"_{rows}_{step_bytes}"
+    return routine(multiply)
 
 
 _many, _four, _one = (_multiplier(rows, False) for rows in (ROWS, 4, 1))

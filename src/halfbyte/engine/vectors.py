@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
@@ -29,17 +28,6 @@ class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
         element = manager.lookup(kind.dtype).get_value_type()
         super().__init__(manager, kind, ir.VectorType(element, kind.count))
-
-
-def helper(function: Callable[..., Any], inline: bool = True) -> Any:
-    """Compile a function that only kernels call."""
-    bare = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return numba.njit(function, forceinline=inline, error_model="numpy", **bare)
-
-
-def routine(function: Callable[..., Any]) -> Any:
-    """Like `helper`, for a function too large to repeat at every call."""
-    return helper(function, inline=False)
 
 
 def emitted(result: Any, arguments: tuple[Any, ...], emit: Emitter) -> tuple[Any, Emitter]:
