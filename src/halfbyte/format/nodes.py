@@ -1,7 +1,7 @@
 """Small helpers for reading and editing `onnx_ir` graphs."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import onnx_ir as ir
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert",
                    "SequenceErase", "SequenceMap")  # fmt: skip
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
+          "Multinomial", "Dropout")  # fmt: skip
 
 
 def name_of(item: ir.Value | ir.Node | None) -> str:
@@ -37,23 +39,39 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
 
+def take_attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """Remove an attribute, and return its value."""
+    return node.attributes.pop(name).value if name in node.attributes else default
+
+
+def set_attributes(node: ir.Node, **attributes: Any) -> None:
+    for entry in ir.convenience.convert_attributes(attributes):
+        node.attributes.add(entry)
+
+
 def window(node: ir.Node, name: str, rank: int) -> list[int]:
     """Return the strides or dilations of a convolution or pooling node."""
-    return list(attribute(node, name, [1] * rank))
+    return list(attribute(node, name) or [1] * rank)
 
 
 def padding(node: ir.Node, sizes: Sequence[int], kernel: Sequence[int]) -> list[tuple[int, int]]:
-    """Return the padding before and after each spatial axis."""
+    """Return the padding before and after each spatial axis, as ONNX Runtime takes it.
+
+    With SAME and a stride over the kernel's size, it may skip the first positions: the padding
+    before is then negative.
+    """
     rank, mode = len(kernel), attribute(node, "auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
-        pads = attribute(node, "pads", [0] * 2 * rank)
+        pads = (mode != "VALID" and attribute(node, "pads")) or [0] * 2 * rank
         return list(zip(pads[:rank], pads[rank:], strict=True))
     pairs = []
     steps = zip(window(node, "strides", rank), window(node, "dilations", rank), strict=True)
     for size, width, (stride, dilation) in zip(sizes, kernel, steps, strict=True):
-        total = max(0, (math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size)
-        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        pairs.append((before, total - before))
+        total = (math.ceil(size / stride) - 1) * stride + (width - 1) * dilation + 1 - size
+        before = math.trunc(
+            (total + (mode == "SAME_LOWER") + (total < 0 and is_op(node, "Conv"))) / 2
+        )
+        pairs.append((before, max(0, total - before)))
     return pairs
 
 
@@ -98,8 +116,20 @@ def ancestors(targets: Iterable[ir.Value], known: Collection[str] = ()) -> set[i
     return needed
 
 
+def varies(value: ir.Value | None) -> bool:
+    """Say whether a value depends on an input of the model, or of a Loop's body."""
+    stack, seen = [value], set()
+    while stack:
+        if (value := stack.pop()) is not None and value.is_graph_input():
+            return True
+        if value is not None and (node := value.producer()) and node not in seen:
+            seen.add(node)
+            stack += reads(node)
+    return False
+
+
 def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
-    """Return the bounds of a Relu, or of a Clip whose bounds are constant."""
+    """Return the bounds of a Relu, or of a Clip whose bounds are constant and in order."""
     if is_op(node, "Relu"):
         return 0.0, math.inf
     if node is None or not is_op(node, "Clip"):
@@ -110,7 +140,7 @@ def clamp_bounds(node: ir.Node | None) -> tuple[float, float] | None:
             if (bound := constant(value)) is None:
                 return None
             bounds[index] = float(bound.item())
-    return bounds[0], bounds[1]
+    return (bounds[0], bounds[1]) if bounds[0] < bounds[1] else None
 
 
 def after_clamp(value: ir.Value) -> ir.Value:
@@ -144,7 +174,8 @@ def name_layers(graph: ir.Graph) -> None:
     taken: set[str] = set()
     for node in graph:
         weighted = is_op(node, *WEIGHTED)
-        stem = name = node.name or name_of(node.inputs[1] if weighted else node.outputs[0])
+        namesake = node.inputs[1] if weighted else node.outputs[0]
+        stem = name = node.name or name_of(namesake) or node.op_type
         while name in taken:
             name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
         taken.add(name)
@@ -158,6 +189,7 @@ class Editor:
         self.graph = graph
         self._taken = set(ir.convenience.create_value_mapping(graph))
         self._count = 0
+        self._place: ir.Node | None = None
         self._shared: dict[tuple[np.dtype, tuple[int, ...], bytes], ir.Value] = {}
 
     def fresh_name(self) -> str:
@@ -183,8 +215,28 @@ class Editor:
     ) -> ir.Node:
         values = [ir.val(self.fresh_name()) for _ in range(outputs)]
         node = ir.node(op_type, inputs, attributes, outputs=values)
-        self.graph.append(node)
+        if self._place is None:
+            self.graph.append(node)
+        else:
+            self._place.prepend(node)
         return node
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.node(op_type, *inputs, **attributes).outputs[0]
+
+    def integers(self, values: Any) -> ir.Value:
+        return self.shared_constant(np.asarray(values, np.int64))
+
+    def rewrite(self, rule: Callable[["Editor", ir.Node], ir.Value | None]) -> None:
+        """Give `rule` each standard node, also within If and Loop bodies, to edit in place.
+
+        The nodes that it adds go before that node. A value that it returns replaces the node.
+        """
+        for node in list(ir.traversal.RecursiveGraphIterator(self.graph)):
+            self._place = node
+            if not node.domain and (new := rule(self, node)) is not None:
+                assert node.graph is not None
+                new.type, new.shape = node.outputs[0].type, node.outputs[0].shape
+                redirect(node.outputs[0], new)
+                node.graph.remove(node, safe=True)
+        self._place = None

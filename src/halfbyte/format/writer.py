@@ -60,6 +60,8 @@ def write(quantization: Quantization, packed: bool = True) -> onnx.ModelProto:
     for node in list(graph):
         if is_op(node, "Conv", "ConvTranspose", "Gemm"):
             _keep_float_weights(editor, node)
+        elif is_op(node, "AveragePool"):
+            _keep_float_pooling(editor, node)
     graph.sort()
     _shorten(model)
 
@@ -188,8 +190,20 @@ def _keep_float_weights(editor: Editor, node: ir.Node) -> None:
     source, weight = (produced_by(value, "DequantizeLinear") for value in node.inputs[:2])
     reader = sole_consumer(node.outputs[0])
     if source and not weight and is_op(reader, "QuantizeLinear", "Relu", "Clip"):
-        barrier = editor.node("Sum", node.outputs[0])
-        redirect(node.outputs[0], barrier.outputs[0], but=barrier)
+        _add_barrier(editor, node)
+
+
+def _keep_float_pooling(editor: Editor, node: ir.Node) -> None:
+    """ONNX Runtime's integer AveragePool takes no dilations, and counts what ceil_mode adds."""
+    overhangs = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+    barred = is_op(sole_consumer(node.outputs[0]), "Sum")
+    if (overhangs or "dilations" in node.attributes) and not barred:
+        _add_barrier(editor, node)
+
+
+def _add_barrier(editor: Editor, node: ir.Node) -> None:
+    barrier = editor.node("Sum", node.outputs[0])
+    redirect(node.outputs[0], barrier.outputs[0], but=barrier)
 
 
 def _shorten(model: ir.Model) -> None:

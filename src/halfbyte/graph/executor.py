@@ -4,38 +4,28 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import onnx
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import SEQUENCE_MAKERS, is_op, name_of, reads
-from halfbyte.graph.operators import OPERATORS, laid_out
-from halfbyte.runtime import open_session
+from halfbyte.format.nodes import name_of, reads
+from halfbyte.graph.lone import LoneNode
+from halfbyte.graph.operators import laid_out, run_in_torch
 
 Tensors = dict[str, Tensor]
 Hook = Callable[[str, Tensor], Tensor]
 
 
 def as_tensor(array: Any, device: torch.device | str = "cpu") -> Any:
-    """Return an array as a tensor. ONNX's sequences stay lists of arrays."""
-    if isinstance(array, list):
+    """Return an array as a tensor. Sequences, strings and empty optionals stay as they are."""
+    if array is None or isinstance(array, list) or array.dtype.kind in "OSU":
         return array
     # from_numpy warns of read-only arrays, and nothing here writes to one.
     return (torch.from_numpy if array.flags.writeable else torch.from_dlpack)(array).to(device)
 
 
 def as_numpy(tensor: Any) -> Any:
-    return tensor if isinstance(tensor, list) else tensor.numpy(force=True)
-
-
-def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
-    helper = onnx.helper
-    if isinstance(value, list):
-        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype("f4"))
-        return helper.make_tensor_sequence_value_info(name, kind, None)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+    return tensor.numpy(force=True) if isinstance(tensor, Tensor) else tensor
 
 
 class Executor:
@@ -45,7 +35,7 @@ class Executor:
         self.model, self.device = model, device
         self.parameters: dict[str, tuple[Tensor, Tensor]] = {}
         self._constants: dict[ir.Value, Tensor] = {}
-        self._sessions: dict[ir.Node, Any] = {}
+        self._lone: dict[ir.Node, LoneNode] = {}
 
     def run(
         self,
@@ -59,8 +49,8 @@ class Executor:
         values = dict(feeds)
         uses = Counter([*wanted, *(name_of(value) for node in nodes for value in reads(node))])
         for node in nodes:
-            for output, tensor in zip(node.outputs, self._apply(node, values), strict=False):
-                name = name_of(output)
+            names = [value.name for value in node.outputs if value.name]
+            for name, tensor in zip(names, self._apply(node, values), strict=False):
                 values[name] = hook(name, tensor) if hook else tensor
             for name in map(name_of, reads(node)):
                 uses[name] -= 1
@@ -80,31 +70,24 @@ class Executor:
         def fetch(value: ir.Value) -> Tensor:
             return values[name_of(value)] if value.name in values else self._constant(value)
 
-        if operator := None if node.domain else OPERATORS.get(node.op_type):
-            replaced = self.parameters.get(name_of(node), ())
-            own = node.inputs[:1] if replaced else node.inputs
-            result = operator(node, *(None if v is None else fetch(v) for v in own), *replaced)
-            if result is not None:
-                return [result] if isinstance(result, Tensor) else result
+        replaced = self.parameters.get(name_of(node), ())
+        own = node.inputs[:1] if replaced else node.inputs
+        operands = [*(None if value is None else fetch(value) for value in own), *replaced]
+        if (result := run_in_torch(node, operands)) is not None:
+            return result
         inputs = [fetch(value) for value in reads(node)]
-        if is_op(node, *SEQUENCE_MAKERS) or any(isinstance(x, list) for x in inputs):
-            return self._run_in_runtime(node, inputs)
-        return _Opaque.apply(lambda: self._run_in_runtime(node, inputs), *inputs)
+        if node not in self._lone:
+            self._lone[node] = LoneNode(self.model, node)
+        outputs = [as_tensor(x, self.device) for x in self._lone[node].run(map(as_numpy, inputs))]
+        tracked = [x for x in inputs if _is_float(x) and x.requires_grad]
+        if floats := tracked and [y for y in outputs if _is_float(y)]:
+            linked = iter(_Opaque.apply(floats, *tracked))
+            return [next(linked) if _is_float(y) else y for y in outputs]
+        return outputs
 
-    def _run_in_runtime(self, node: ir.Node, inputs: list[Tensor]) -> list[Tensor]:
-        feeds = {name_of(v): as_numpy(x) for v, x in zip(reads(node), inputs, strict=True)}
-        if node not in self._sessions:
-            helper = onnx.helper
-            graph = helper.make_graph(
-                [ir.to_proto(node)],
-                "node",
-                [_declared(name, x) for name, x in feeds.items()],
-                [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name],
-            )
-            opsets = [helper.make_opsetid(*entry) for entry in self.model.opset_imports.items()]
-            alone = helper.make_model(graph, opset_imports=opsets, ir_version=self.model.ir_version)
-            self._sessions[node] = open_session(alone.SerializeToString(), 1)
-        return [as_tensor(array, self.device) for array in self._sessions[node].run(None, feeds)]
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 class _Opaque(torch.autograd.Function):
@@ -112,8 +95,7 @@ class _Opaque(torch.autograd.Function):
     that the operator passes relative error on unchanged."""
 
     @staticmethod
-    def forward(context: Any, compute: Callable[[], list[Tensor]], *inputs: Tensor) -> Any:
-        outputs = compute()
+    def forward(context: Any, outputs: list[Tensor], *inputs: Tensor) -> Any:
         context.save_for_backward(*inputs, *outputs)
         return tuple(outputs)
 
@@ -121,17 +103,16 @@ class _Opaque(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> Any:
         saved, count = context.saved_tensors, len(gradients)
         pairs = zip(saved[-count:], gradients, strict=True)
-        energy = sum(
-            g.square().sum() * y.square().mean()
-            for y, g in pairs
-            if y.is_floating_point() and y.numel()
-        )
+        energy = sum(g.square().sum() * _finite(y).square().mean() for y, g in pairs if y.numel())
         generator = torch.Generator().manual_seed(0)
         stand_ins = [
             torch.randn(x.shape, generator=generator).to(x)
-            * (energy / (x.square().sum() + 1e-30)).sqrt()
-            if needed
-            else None
-            for x, needed in zip(saved, context.needs_input_grad[1:], strict=False)
+            * (energy / (_finite(x).square().sum() + 1e-30)).sqrt()
+            for x in saved[:-count]
         ]
         return None, *stand_ins
+
+
+def _finite(x: Tensor) -> Tensor:
+    """Masks of −inf say nothing of a tensor's size."""
+    return x.float().nan_to_num(0, 0, 0)

@@ -9,11 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.format.nodes import attribute, padding, window
-from halfbyte.format.records import DENSE, TRANSPOSED, swap_channels
+from halfbyte.format.nodes import attribute, is_op, padding, window
+from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
 from halfbyte.grid import Grid
 
+MOST_SPATIAL_AXES = 3
 _LARGEST_KERNEL = 1 << 24
+_FLOATS = {
+    ir.DataType.FLOAT: torch.float32,
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.BFLOAT16: torch.bfloat16,
+}
 
 
 def pad(x: Tensor, pairs: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
@@ -31,8 +37,9 @@ def laid_out(constant: Tensor) -> Tensor:
     return channels_last(constant) if constant.numel() <= _LARGEST_KERNEL else constant
 
 
-def _conv(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rank = weight.ndim - 2
+def _conv(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if (rank := weight.ndim - 2) > MOST_SPATIAL_AXES:
+        return None
     pairs = padding(node, x.shape[2:], weight.shape[2:])
     if any(before != after for before, after in pairs):
         x, pairs = pad(x, pairs), [(0, 0)] * rank
@@ -59,8 +66,8 @@ def _transposed(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor) -> Tenso
 
 
 def _cast(node: ir.Node, x: Tensor) -> Tensor | None:
-    wanted = {ir.DataType.FLOAT: torch.float32, ir.DataType.FLOAT16: torch.float16}
-    return x.to(wanted[to]).view_as(x) if (to := attribute(node, "to")) in wanted else None
+    wanted = _FLOATS.get(attribute(node, "to"))
+    return x.to(wanted).view_as(x) if wanted and x.dtype in _FLOATS.values() else None
 
 
 def _resize(node: ir.Node, x: Tensor, *terms: Tensor | None) -> Tensor | None:
@@ -73,7 +80,8 @@ def _resize(node: ir.Node, x: Tensor, *terms: Tensor | None) -> Tensor | None:
     }
     if any(attribute(node, name) != wanted for name, wanted in plain.items()):
         return None
-    if len(scales) != x.ndim or not all(scale.is_integer() for scale in scales):
+    whole = len(scales) == x.ndim and all(scale.is_integer() for scale in scales)
+    if not whole or "axes" in node.attributes:
         return None
     for axis, scale in enumerate(scales):
         x = x.repeat_interleave(int(scale), axis) if scale > 1 else x
@@ -86,7 +94,9 @@ def _pool(node: ir.Node, x: Tensor) -> Tensor | None:
     pairs, strides = padding(node, x.shape[2:], kernel), window(node, "strides", rank)
     native = all(a == b and 2 * a <= size for (a, b), size in zip(pairs, kernel, strict=True))
     ceil, sides = bool(attribute(node, "ceil_mode")), [before for before, _ in pairs]
-    if len(node.outputs) > 1 or max(window(node, "dilations", rank)) > 1:
+    fits = min(sides) >= 0 and all(n >= k for n, k in zip(x.shape[2:], kernel, strict=True))
+    plain = len(node.outputs) == max(window(node, "dilations", rank)) == 1
+    if not (fits and plain) or rank > MOST_SPATIAL_AXES:
         return None
     if node.op_type == "AveragePool":
         counted = bool(attribute(node, "count_include_pad"))
@@ -101,17 +111,15 @@ def _pool(node: ir.Node, x: Tensor) -> Tensor | None:
 
 def _gemm(node: ir.Node, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     plain = set(node.attributes) == {"transB"} and attribute(node, "transB")
-    return functional.linear(x, weight, bias) if plain else None
+    by_column = bias is None or bias.shape == weight.shape[:1]
+    return functional.linear(x, weight, bias) if plain and by_column else None
 
 
 def _clip(node: ir.Node, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Any:
-    if not x.is_floating_point():
-        return None
-    least, most = (
-        -math.inf if low is None else low.item(),
-        math.inf if high is None else high.item(),
-    )
-    return functional.hardtanh(x, least, most)
+    limits = torch.finfo(x.dtype)
+    least = limits.min if low is None else low.item()
+    most = limits.max if high is None else high.item()
+    return functional.hardtanh(x, least, most) if least < most else None
 
 
 def _hard_sigmoid(node: ir.Node, x: Tensor) -> Tensor:
@@ -121,7 +129,9 @@ def _hard_sigmoid(node: ir.Node, x: Tensor) -> Tensor:
 
 def _reshape(node: ir.Node, x: Tensor, shape: Tensor) -> Tensor:
     copy = not attribute(node, "allowzero")
-    return x.reshape([x.shape[i] if copy and not n else n for i, n in enumerate(shape.tolist())])
+    return x.reshape(
+        [x.shape[i] if copy and not n else n for i, n in enumerate(shape.ravel().tolist())]
+    )
 
 
 def _flatten(node: ir.Node, x: Tensor) -> Tensor:
@@ -134,6 +144,10 @@ def _unsqueeze(node: ir.Node, x: Tensor, axes: Tensor) -> Tensor:
     for axis in sorted(axis % rank for axis in axes.ravel().tolist()):
         x = x.unsqueeze(axis)
     return x
+
+
+def _squeeze(node: ir.Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return x.squeeze() if axes is None else x.squeeze(axes.ravel().tolist())
 
 
 def _gather(node: ir.Node, x: Tensor, index: Tensor) -> Tensor:
@@ -161,30 +175,45 @@ def _split(node: ir.Node, x: Tensor, sizes: Tensor | None = None) -> Sequence[Te
 
 
 def _mean(node: ir.Node, x: Tensor, axes: Tensor | None = None) -> Tensor | None:
-    if axes is None or not axes.numel() or not x.is_floating_point():
+    if axes is None:
         return None
-    return x.mean(axes.tolist(), bool(attribute(node, "keepdims", 1)))
-
-
-def _batch_norm(node: ir.Node, x: Tensor, *terms: Tensor) -> Tensor:
-    gamma, beta, mean, variance = terms
-    return functional.batch_norm(
-        x, mean, variance, gamma, beta, eps=attribute(node, "epsilon", 1e-5)
+    return x.mean(
+        sorted(set((axes.ravel() % x.ndim).tolist())), bool(attribute(node, "keepdims", 1))
     )
+
+
+def _batch_norm(node: ir.Node, x: Tensor, *terms: Tensor) -> Tensor | None:
+    gamma, beta, mean, variance = terms
+    epsilon = attribute(node, "epsilon", 1e-5)
+    if x.ndim < 2 or epsilon <= 0 or mean.requires_grad or variance.requires_grad:
+        return None
+    return functional.batch_norm(x, mean, variance, gamma, beta, eps=epsilon)
 
 
 def _layer_norm(node: ir.Node, x: Tensor, gamma: Tensor, beta: Tensor | None = None) -> Any:
     shape = x.shape[attribute(node, "axis", -1) :]
-    if len(node.outputs) > 1 or gamma.shape != shape:
+    if len(node.outputs) > 1 or any(
+        term.shape != shape for term in (gamma, beta) if term is not None
+    ):
         return None
     return functional.layer_norm(x, shape, gamma, beta, attribute(node, "epsilon", 1e-5))
 
 
-def _quantize(node: ir.Node, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def _is_plain_grid(scale: Tensor, zero: Tensor) -> bool:
+    return not scale.ndim and scale.dtype == torch.float32 and zero.dtype == torch.uint8
+
+
+def _quantize(node: ir.Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Any:
+    if zero is None or not _is_plain_grid(scale, zero):
+        return None
     return Grid(scale, -zero.float(), 255 - zero.float()).steps(x).add_(zero).to(torch.uint8)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+def _dequantize(node: ir.Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Any:
+    return (x.float() - zero) * scale if zero is not None and _is_plain_grid(scale, zero) else None
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": lambda node, a, b: a + b,
     "AveragePool": _pool,
     "BatchNormalization": _batch_norm,
@@ -193,8 +222,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda node, *parts: torch.cat(parts, attribute(node, "axis")),
     "Conv": _conv,
     DENSE: lambda node, x, weight, bias: functional.linear(x, weight, bias),
-    "DequantizeLinear": lambda node, x, scale, zero: (x.float() - zero) * scale,
-    "Div": lambda node, a, b: a / b if a.is_floating_point() else None,
+    "DequantizeLinear": _dequantize,
+    "Div": lambda node, a, b: a / b,
     "Erf": lambda node, x: x.erf(),
     "Flatten": _flatten,
     "Gather": _gather,
@@ -219,10 +248,27 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Slice": _slice,
     "Softmax": lambda node, x: x.softmax(attribute(node, "axis", -1)),
     "Split": _split,
-    "Squeeze": lambda node, x, axes=None: x.squeeze() if axes is None else x.squeeze(axes.tolist()),
+    "Squeeze": _squeeze,
     "Sub": lambda node, a, b: a - b,
     "Tanh": lambda node, x: x.tanh(),
-    "Transpose": lambda node, x: x.permute(attribute(node, "perm", [*range(x.ndim)][::-1])),
+    "Transpose": lambda node, x: x.permute(attribute(node, "perm") or [*range(x.ndim)][::-1]),
     TRANSPOSED: _transposed,
     "Unsqueeze": _unsqueeze,
 }
+
+
+def run_in_torch(node: ir.Node, inputs: Sequence[Any]) -> Sequence[Tensor] | None:
+    """Return the node's outputs, or None if they are ONNX Runtime's to compute.
+
+    It and torch differ on integers, which wrap or divide otherwise, and on empty tensors.
+    """
+    given = [x for x in inputs if x is not None]
+    if not is_op(node, *_OPERATORS) or not all(isinstance(x, Tensor) for x in given):
+        return None
+    types = {given[0].dtype, *(x.dtype for x in given if x.is_floating_point())}
+    if types != {torch.float32} and not is_op(node, "Cast", "DequantizeLinear"):
+        return None
+    if not is_op(node, *LAYER_OPERATORS) and not all(x.numel() for x in given):
+        return None
+    result = _OPERATORS[node.op_type](node, *inputs)
+    return [result] if isinstance(result, Tensor) else result

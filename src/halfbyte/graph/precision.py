@@ -3,9 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.format.nodes import Editor, attribute, is_op, redirect
+from halfbyte.format.nodes import Editor, redirect
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype")
 
 
 def widen_float16(model: ir.Model) -> None:
@@ -24,8 +25,8 @@ def widen_float16(model: ir.Model) -> None:
             for name, entry in list(node.attributes.items()):
                 if entry.type == ir.AttributeType.TENSOR and entry.value.dtype == _HALF:
                     node.attributes.add(ir.AttrTensor(name, _widened(entry.value)))
-            if is_op(node, "Cast") and attribute(node, "to") == _HALF:
-                node.attributes.add(ir.AttrInt64("to", _FLOAT))
+                elif name in _TYPE_ATTRIBUTES and entry.value == _HALF:
+                    node.attributes.add(ir.AttrInt64(name, _FLOAT))
     editor = Editor(main)
     for value in inputs:
         cast = editor.node("Cast", value, to=_FLOAT)

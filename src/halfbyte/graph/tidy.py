@@ -4,15 +4,12 @@ Afterwards a layer is a Conv, Gemm or Dense node with three inputs: its activati
 weight with output channels first, and a constant bias.
 """
 
-import logging
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
-from onnxscript.optimizer import fold_constants
 
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte.errors import HalfbyteError
 from halfbyte.format.metadata import NOTES_KEY
 from halfbyte.format.nodes import (
     WEIGHTED,
@@ -24,54 +21,45 @@ from halfbyte.format.nodes import (
     name_layers,
     operand,
     redirect,
+    set_attributes,
     set_inputs,
     sole_consumer,
+    take_attribute,
+    varies,
     window,
 )
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
-from halfbyte.format.writer import OPSET
+from halfbyte.graph.folding import fold, inferred_shapes
+from halfbyte.graph.operators import MOST_SPATIAL_AXES
 from halfbyte.graph.precision import widen_float16
-from halfbyte.onnx_files import MAX_MODEL_BYTES
+from halfbyte.graph.upgrade import inline_functions, upgrade
+from halfbyte.onnx_files import standardized
 
 _QUANTIZED = {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
-
-logging.getLogger("onnxscript").setLevel(logging.ERROR)  # It warns of every fold it declines.
+_MASK = 1e4  # Adding this or more hides a value, and would swamp a layer's grid or bias.
 
 
 def tidy(proto: onnx.ModelProto) -> ir.Model:
     """Return an equivalent model with constants, BatchNorm and biases folded into its layers."""
-    ours = any(entry.key == NOTES_KEY for entry in proto.metadata_props)
-    if ours or any(node.op_type in _QUANTIZED for node in proto.graph.node):
-        raise HalfbyteError("the model is already quantized; give the float model, or use evolve")
-    model = ir.from_proto(proto)
+    model = ir.from_proto(standardized(proto))
     model.ir_version = max(model.ir_version, 10)
     passes.RemoveInitializersFromInputsPass()(model)
-    passes.InlinePass()(model)
+    inline_functions(model)
+    if NOTES_KEY in model.metadata_props or any(x.op_type in _QUANTIZED for x in model.graph):
+        raise HalfbyteError("the model is already quantized; give the float model, or use evolve")
     widen_float16(model)
-    model = _upgraded(model)
     name_layers(model.graph)
-    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    fold_constants(model, onnx_shape_inference=True, input_size_limit=MAX_MODEL_BYTES,
-                   should_fold=_folds_weights)  # fmt: skip
-    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    with inferred_shapes(model):
+        upgrade(model)
+        fold(model)
+    editor = Editor(model.graph)
+    editor.rewrite(_simplified)
     passes.IdentityEliminationPass()(model)
     passes.RemoveUnusedNodesPass()(model)
-
-    editor = Editor(model.graph)
     for node in list(model.graph):
-        if node.graph is None:
-            continue
-        if _canonicalize_layer(editor, node):
+        if node.graph is not None and _canonicalize_layer(editor, node):
             while _fold_affine(editor, node):
                 pass
-        elif is_op(node, "HardSwish"):
-            gate = editor.op("HardSigmoid", node.inputs[0], alpha=1 / 6, beta=0.5)
-            old, new = node.outputs[0], editor.op("Mul", node.inputs[0], gate)
-            new.type, new.shape = old.type, old.shape
-            redirect(old, new)
-        elif is_op(node, "ReduceMean"):
-            _mean_as_pooling(editor, node)
     model.graph.sort()
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
@@ -81,64 +69,67 @@ def tidy(proto: onnx.ModelProto) -> ir.Model:
 
 def is_layer(node: ir.Node) -> bool:
     """Say whether `node` is in the form that `tidy` gives to what can be quantized."""
-    if not is_op(node, *LAYER_OPERATORS) or len(node.inputs) < 3:
+    if not is_op(node, *LAYER_OPERATORS) or constant_input(node, 2) is None:
         return False
+    return _weight(node) is not None and (
+        not is_op(node, "Gemm") or {*node.attributes} == {"transB"}
+    )
+
+
+def _weight(node: ir.Node) -> np.ndarray | None:
+    """Return the node's weight, if it is one that can be quantized."""
     weight = constant(node.inputs[1])
-    canonical = not is_op(node, "Gemm") or set(node.attributes) == {"transB"}
-    fixed = constant(node.inputs[2]) is not None and constant(node.inputs[0]) is None
-    return canonical and fixed and weight is not None and weight.dtype == np.float32
+    if weight is None or weight.dtype != np.float32 or not weight.size:
+        return None
+    return weight if weight.ndim <= 2 + MOST_SPATIAL_AXES and varies(node.inputs[0]) else None
 
 
-def _folds_weights(node: ir.Node) -> bool | None:
-    """Fold rearrangements of any size; by default large ones, such as weights, are skipped."""
-    return True if is_op(node, "Transpose", "Reshape", "Cast", "Squeeze", "Unsqueeze") else None
-
-
-def _upgraded(model: ir.Model) -> ir.Model:
-    opset = model.opset_imports.get("", OPSET)
-    if opset >= OPSET:
-        return model
-    # The converter copies the model several times, so large weights wait outside.
-    graph = model.graph
-    large = {
-        name: value.const_value
-        for name, value in graph.initializers.items()
-        if value.const_value is not None and value.const_value.size > 1024
-    }
-    for name, tensor in large.items():
-        value = graph.initializers.pop(name)
-        value.const_value, value.dtype, value.shape = (
-            None,
-            tensor.dtype,
-            ir.Shape(tensor.shape.numpy()),
-        )
-        graph.inputs.append(value)
-    try:
-        model = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), OPSET))
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise HalfbyteError(
-            f"cannot upgrade the model from opset {opset}: {brief(error)}; export it at 13 or later"
-        ) from error
-    for value in [value for value in model.graph.inputs if value.name in large]:
-        model.graph.inputs.remove(value)
-        value.const_value = large[value.name or ""]
-        model.graph.register_initializer(value)
-    return model
+def _simplified(editor: Editor, node: ir.Node) -> ir.Value | None:
+    """Give an operator the form that has integer kernels, or that the fewest rules must know."""
+    match node.op_type:
+        case "HardSwish":
+            gate = editor.op("HardSigmoid", node.inputs[0], alpha=1 / 6, beta=0.5)
+            return editor.op("Mul", node.inputs[0], gate)
+        case "ReduceMean":
+            return _mean_as_pooling(editor, node)
+        case "BatchNormalization" if attribute(node, "training_mode"):
+            return _batch_statistics(editor, node)
+        case "Resize" if "axes" in node.attributes:
+            _resize_all_axes(editor, node)
+        case "Resize" if attribute(node, "coordinate_transformation_mode") == "asymmetric":
+            scales = constant_input(node, 2)
+            if scales is not None and scales.size and (scales == 1).all():
+                return editor.op("Identity", node.inputs[0])
+        case "Reshape":
+            _state_shape(editor, node)
+        case "Split" if "num_outputs" in node.attributes:  # Stated sizes suit older opsets too.
+            axis, shapes = attribute(node, "axis", 0), [value.shape for value in node.outputs]
+            if all(shape is not None and shape.is_static(axis) for shape in shapes):
+                set_inputs(node, [node.inputs[0], editor.integers([x[axis] for x in shapes if x])])
+                del node.attributes["num_outputs"]
+        case "AveragePool":
+            if max(window(node, "dilations", 1)) == 1:
+                node.attributes.pop("dilations", None)
+            same = attribute(node, "auto_pad", "").startswith("SAME")
+            if not same and not any(attribute(node, "pads", ())):
+                node.attributes.pop("count_include_pad", None)
+    return None
 
 
 def _canonicalize_layer(editor: Editor, node: ir.Node) -> bool:
-    if not is_op(node, *WEIGHTED) or constant(node.inputs[0]) is not None:
+    if not is_op(node, *WEIGHTED) or (weight := _weight(node)) is None:
         return False
-    weight, bias = constant(node.inputs[1]), constant_input(node, 2)
-    varying_bias = bias is None and any(value is not None for value in node.inputs[2:])
-    if weight is None or weight.dtype != np.float32 or varying_bias:
+    if is_op(node, "Gemm"):
+        _plain_gemm(editor, node)
+    bias = constant_input(node, 2)
+    if bias is None and any(value is not None for value in node.inputs[2:]):
         return False
     if is_op(node, "ConvTranspose"):
         if not _state_padding(node, weight.shape[2:]):
             return False
         node.op_type, weight = TRANSPOSED, swap_channels(weight, attribute(node, "group", 1))
     elif not is_op(node, "Conv"):
-        if weight.ndim != 2 or attribute(node, "transA") or np.ndim(np.squeeze(bias)) > 1:  # type: ignore[arg-type]
+        if weight.ndim != 2:
             return False
         weight = weight if attribute(node, "transB") else weight.T
         if (alpha := attribute(node, "alpha", 1.0)) != 1:
@@ -149,9 +140,27 @@ def _canonicalize_layer(editor: Editor, node: ir.Node) -> bool:
         node.op_type = "Gemm" if flat else DENSE
         node.attributes.clear()
         if flat:
-            node.attributes.add(ir.AttrInt64("transB", 1))
+            set_attributes(node, transB=1)
     _set_parameters(editor, node, weight, np.float32(0) if bias is None else bias)
     return True
+
+
+def _plain_gemm(editor: Editor, node: ir.Node) -> None:
+    """Move transA, and a bias that is not a constant for each column, into nodes of their own."""
+    if attribute(node, "transA"):
+        node.replace_input_with(0, editor.op("Transpose", node.inputs[0], perm=[1, 0]))
+    term, bias = (*node.inputs, None)[2], constant_input(node, 2)
+    if term is None or (bias is not None and bias.shape[:-1] in ((), (1,)) and not _masks(bias)):
+        return
+    if (beta := attribute(node, "beta", 1.0)) != 1:
+        term = editor.op("Mul", term, editor.constant(np.float32(beta)))
+    set_inputs(node, node.inputs[:2])
+    total = editor.node("Add", node.outputs[0], term)
+    redirect(node.outputs[0], total.outputs[0], but=total)
+
+
+def _masks(term: np.ndarray) -> bool:
+    return bool((np.abs(term) >= _MASK).any())
 
 
 def _state_padding(node: ir.Node, kernel: tuple[int, ...]) -> bool:
@@ -167,12 +176,14 @@ def _state_padding(node: ir.Node, kernel: tuple[int, ...]) -> bool:
         total += strides * np.array(shape[2:]) - wanted[-rank:]
     elif not mode.startswith("SAME"):
         return True
+    else:
+        total = total.clip(0)  # ONNX Runtime's output is then shorter than the standard's.
     if total.min() < 0:
         return False
     before = total // 2 if mode == "SAME_UPPER" else total - total // 2
     node.attributes.pop("auto_pad", None)
     node.attributes.pop("output_shape", None)
-    node.attributes.add(ir.AttrInt64s("pads", [*before.tolist(), *(total - before).tolist()]))
+    set_attributes(node, pads=[*before.tolist(), *(total - before).tolist()])
     return True
 
 
@@ -197,11 +208,17 @@ def _fold_affine(editor: Editor, layer: ir.Node) -> bool:
     if not terms or any(term is None for term in terms):
         return False
     known = [np.asarray(term, np.float64) for term in terms]
-    if is_op(reader, "BatchNormalization") and len(reader.outputs) == 1 and layer.op_type != DENSE:
+    if (
+        is_op(reader, "BatchNormalization")
+        and reader.inputs[0] is output
+        and layer.op_type != DENSE
+    ):
         gamma, beta, mean, variance = known
         gain = gamma / np.sqrt(variance + attribute(reader, "epsilon", 1e-5))
         shift = beta - mean * gain
-    elif is_op(reader, "Add", "Mul") and _is_by_channel(known[0], weight):
+    elif is_op(reader, "Add", "Mul") and _is_by_channel(known[0], layer, weight):
+        if _masks(known[0]):
+            return False
         term = known[0].ravel()
         gain, shift = (np.ones(1), term) if is_op(reader, "Add") else (term, np.zeros(1))
     else:
@@ -213,23 +230,69 @@ def _fold_affine(editor: Editor, layer: ir.Node) -> bool:
     return True
 
 
-def _is_by_channel(term: np.ndarray, weight: np.ndarray) -> bool:
+def _is_by_channel(term: np.ndarray, layer: ir.Node, weight: np.ndarray) -> bool:
     """Say whether `term` broadcasts against the layer's output along its channels alone."""
     shape = (1,) * (weight.ndim - term.ndim) + term.shape
-    return term.ndim <= weight.ndim and term.size == shape[1] and shape[1] in (1, len(weight))
+    rank = len(layer.outputs[0].shape or [1]) if is_op(layer, DENSE) else weight.ndim
+    return (
+        term.ndim <= min(rank, weight.ndim)
+        and term.size == shape[1]
+        and shape[1] in (1, len(weight))
+    )
 
 
-def _mean_as_pooling(editor: Editor, node: ir.Node) -> None:
+def _mean_as_pooling(editor: Editor, node: ir.Node) -> ir.Value | None:
     """GlobalAveragePool has an integer kernel and ReduceMean has none."""
-    shape, axes = operand(node, 0).shape, constant_input(node, 1)
-    if (
-        shape is None
-        or axes is None
-        or len(shape) < 3
-        or operand(node, 0).dtype != ir.DataType.FLOAT
-    ):
-        return
-    if sorted(axes % len(shape)) == list(range(2, len(shape))):
-        pooled = editor.op("GlobalAveragePool", node.inputs[0])
-        keep = attribute(node, "keepdims", 1)
-        redirect(node.outputs[0], pooled if keep else editor.op("Flatten", pooled))
+    x, axes = operand(node, 0), constant_input(node, 1)
+    if x.shape is None or axes is None or len(x.shape) < 3 or x.dtype != ir.DataType.FLOAT:
+        return None
+    if sorted(axes.ravel() % len(x.shape)) != list(range(2, len(x.shape))):
+        return None
+    pooled = editor.op("GlobalAveragePool", x)
+    return pooled if attribute(node, "keepdims", 1) else editor.op("Flatten", pooled)
+
+
+def _resize_all_axes(editor: Editor, node: ir.Node) -> None:
+    """ONNX Runtime overlooks `axes` when it moves a Resize to the layout of integer kernels."""
+    x, scales = operand(node, 0), constant_input(node, 2)
+    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
+    if x.shape is None or scales is None or not scales.size or crops:
+        node.replace_input_with(
+            0, editor.op("Reshape", x, editor.op("Shape", x))
+        )  # Stops the move.
+    else:
+        whole = np.ones(len(x.shape), np.float32)
+        whole[list(take_attribute(node, "axes"))] = scales
+        set_inputs(node, [x, None, editor.constant(whole)])
+
+
+def _state_shape(editor: Editor, node: ir.Node) -> None:
+    """Make a Reshape's target a constant, if each size is known or is the input's, written 0."""
+    source, result = operand(node, 0).shape, node.outputs[0].shape
+    if (target := constant(node.inputs[1])) is not None:
+        if target.all():
+            node.attributes.pop("allowzero", None)
+    elif source is not None and result is not None:
+        sizes = [size if isinstance(size, int) else 0 for size in result]
+        kept = [k < len(source) and not result.is_unknown_dim(k) and source[k] == result[k]
+                for k in range(len(result))]  # fmt: skip
+        if all(size > 0 or copied for size, copied in zip(sizes, kept, strict=True)):
+            node.replace_input_with(1, editor.integers(sizes))
+            node.attributes.pop("allowzero", None)
+
+
+def _batch_statistics(editor: Editor, node: ir.Node) -> ir.Value:
+    """Spell out BatchNorm's training mode, whose kernel writes over the constants that it reads."""
+    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        raise HalfbyteError(
+            "the model uses the statistics of a BatchNormalization in training mode; export it in "
+            "evaluation mode"
+        )
+    op, x, axes = editor.op, operand(node, 0), editor.integers([0, 2])
+    rows = op("Reshape", x, editor.integers([0, 0, -1]))
+    centred = op("Sub", rows, op("ReduceMean", rows, axes))
+    variance = op("ReduceMean", op("Mul", centred, centred), axes)
+    epsilon = editor.constant(np.float32(attribute(node, "epsilon", 1e-5)))
+    gamma, beta = (op("Reshape", term, editor.integers([-1, 1])) for term in node.inputs[1:3])
+    gain = op("Div", gamma, op("Sqrt", op("Add", variance, epsilon)))
+    return op("Reshape", op("Add", op("Mul", centred, gain), beta), op("Shape", x))
