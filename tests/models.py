@@ -1,13 +1,15 @@
 """Small models and samples for the tests."""
 
+import copy
+import io
+
 import numpy as np
 import onnx
 import onnx.parser
 import torch
 from torch import nn
 
-from halfbyte.graph import pytorch
-from halfbyte.runtime import Input, Session
+from halfbyte.runtime import Session, open_session
 
 
 class Residual(nn.Module):
@@ -54,7 +56,14 @@ def settled(make, *arguments, **options):
 
 
 def exported(module, shape=(3, 16, 16)):
-    return pytorch.export(module, [Input("input", np.dtype("f4"), (None, *shape))])
+    """Return an ONNX file from the TorchScript exporter, which is the quicker by far."""
+    file, names = io.BytesIO(), {"input_names": ["input"], "output_names": ["output"]}
+    free = {name: {0: "batch"} for name in ("input", "output")}
+    options = {"dynamic_axes": free, "opset_version": 20, "dynamo": False}
+    torch.onnx.export(
+        copy.deepcopy(module).eval(), torch.zeros(2, *shape), file, **names, **options
+    )
+    return onnx.load_from_string(file.getvalue())
 
 
 def parsed(text, opset=21, **constants):
@@ -67,6 +76,26 @@ def parsed(text, opset=21, **constants):
         array = array.astype(np.float32) if array.dtype == np.float64 else array
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
     return model
+
+
+def weights(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape) / np.sqrt(np.prod(shape[1:]))
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, "f4")
+
+
+def stock_decibels(got, wanted, feeds, output=0):
+    """Return the signal-to-noise ratio over whole feeds, with none of halfbyte's scoring."""
+
+    def outputs(model):
+        content = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model.content
+        session = open_session(content, 1)
+        return np.concatenate([session.run(None, x)[output].ravel() for x in feeds]).astype(float)
+
+    ours, theirs = outputs(got), outputs(wanted)
+    return 10 * np.log10(theirs.var() / np.square(ours - theirs).mean())
 
 
 def run(model, *arrays):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import signal
 import subprocess
@@ -159,6 +160,43 @@ def test_bad_input_gets_one_line_and_loses_nothing(halfbyte, tmp_path, arguments
     assert status != 0 and not out
     assert err.count("\n") == 1 and cause in err
     assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
+
+
+@pytest.mark.parametrize("victim", ["photos/3.jpg", "photos/labels.txt", "own.py", "linked.jpg"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize float.onnx --max-drop 9 -o",
+        "quantize float.onnx -o q.onnx --report",
+        "evolve q.onnx --reference float.onnx -o",
+        "evolve q.onnx --reference float.onnx -o e.onnx --report",
+        "sensitivity float.onnx --report",
+    ],
+)
+def test_no_output_replaces_a_sample_its_labels_or_the_metric(
+    halfbyte, quantized, tmp_path, line, victim
+):
+    quantized.save("q.onnx")
+    (tmp_path / "own.py").write_text("def score(y, truth): return 0")
+    (tmp_path / "photos/labels.txt").write_text("".join(f"{k}.jpg 0\n" for k in range(40)))
+    (tmp_path / "photos/0.jpg").symlink_to(
+        (tmp_path / "photos/0.jpg").rename("linked.jpg").resolve()
+    )
+    before = (tmp_path / victim).read_bytes()
+    status, _, err = halfbyte(f"{line} {victim} --data photos --mean 0 --metric own.py:score")
+    assert (status, (tmp_path / victim).read_bytes()) == (1, before) and "also an input" in err
+
+
+def test_a_failed_report_keeps_the_model(halfbyte, tmp_path, caplog):
+    (tmp_path / "own.py").write_text("def score(y, truth): return 1 / 0")
+    line = "quantize float.onnx --data data.npy -o q.onnx --report q.html --metric own.py:score"
+    assert halfbyte(line)[0] == 1 and "report was not written" in caplog.text
+    assert halfbyte("inspect q.onnx")[0] == 0
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_model(halfbyte, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryDirectory", lambda: contextlib.nullcontext("nowhere"))
+    assert "set TMPDIR" in halfbyte("inspect float.onnx")[2]
 
 
 def test_class_folders_that_do_not_match_give_no_accuracy(halfbyte, tmp_path):

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from halfbyte.errors import HalfbyteError
 
 _EXACT_DB = 200.0
 _MOST_PAIRS = 1 << 22
+_MASK = -1e9  # Models rule a score out with −inf, or with a number such as this.
+_FAR = 1e30  # Stands for an error that is NaN or infinite.
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def are_probabilities(scores: np.ndarray) -> bool:
 
 def log_chances(scores: np.ndarray, probabilities: bool) -> np.ndarray:
     """Return log-probabilities as [samples, classes]."""
-    logits = scores.reshape(len(scores), -1).astype(np.float64)
+    logits = np.nan_to_num(scores.reshape(len(scores), -1).astype(np.float64)).clip(_MASK, _FAR)
     if probabilities:
         logits = np.log(logits.clip(1e-12))
     logits -= logits.max(1, keepdims=True)
@@ -69,34 +71,65 @@ def choices(outputs: Sequence[np.ndarray]) -> np.ndarray:
     return outputs[0].reshape(len(outputs[0]), -1).argmax(1)
 
 
-def output_sums(output: np.ndarray) -> tuple[float, float, float]:
-    """Return the size, sum and sum of squares of a float output, and zeros for any other."""
-    exact = output.astype(np.float64) if output.dtype.kind == "f" else np.zeros(0)
-    return exact.size, exact.sum(), np.square(exact).sum()
+def _unmasked(output: np.ndarray) -> np.ndarray:
+    return np.isfinite(output) & (output > _MASK)
 
 
-def signal_power(size: float, total: float, energy: float) -> float:
-    """Return an output's variance from its sums, or its mean square if it is constant."""
-    variance = energy - total**2 / max(size, 1)
-    return float(variance if variance > 1e-9 * energy else energy) / max(size, 1)
+@dataclass(frozen=True)
+class Signal:
+    """Sums over the values of one of the reference's outputs, and another model's squared error."""
+
+    size: float = 0
+    total: float = 0
+    energy: float = 0
+    noise: float = 0
+
+    @classmethod
+    def of(cls, output: np.ndarray, noise: float = 0) -> "Signal":
+        exact = output.astype(np.float64) if output.dtype.kind in "biuf" else np.zeros(0)
+        exact = exact[_unmasked(exact)]
+        return cls(exact.size, float(exact.sum()), float(np.square(exact).sum()), noise)
+
+    def __add__(self, other: "Signal") -> "Signal":
+        return Signal(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def power(self) -> float:
+        """The variance, or the mean square of an output that is constant."""
+        variance = self.energy - self.total**2 / max(self.size, 1)
+        return (variance if variance > 1e-9 * self.energy else self.energy) / max(self.size, 1)
+
+    @property
+    def noise_share(self) -> float:
+        return min(self.noise / (self.size * self.power + 1e-30), _FAR)
 
 
-def sample_errors(got: np.ndarray, wanted: np.ndarray, samples: int) -> np.ndarray:
-    """Return each sample's squared error.
+def sample_errors(
+    got: np.ndarray, wanted: np.ndarray, samples: int, selected: bool = False
+) -> np.ndarray:
+    """Return each sample's squared error. Values that both outputs mask have none.
 
-    An output with no row per sample is a list, as of detections, in any order and of any length.
-    Each of its rows is compared with the nearest row of the other list.
+    A `selected` output with no row per sample is a list, as of detections, in any order and of any
+    length. Each of its rows is compared with the nearest row of the other list.
     """
-    if got.shape[1:] != wanted.shape[1:]:
+    if wanted.dtype.kind not in "biuf":
+        return np.zeros(samples)
+    got, wanted = (x.astype(np.float64) for x in (got, wanted))
+    if got.shape == wanted.shape and (len(got) == samples or not selected):
+        with np.errstate(invalid="ignore", over="ignore"):
+            errors = np.nan_to_num(np.square(got - wanted), nan=_FAR, posinf=_FAR)
+        errors[~(_unmasked(got) | _unmasked(wanted))] = 0
+        by_sample = errors.reshape(samples, -1).sum(1) if len(got) == samples else None
+        return np.full(samples, errors.sum() / samples) if by_sample is None else by_sample
+    # The list runs along the axis whose length differs.
+    pairs = enumerate(zip(got.shape, wanted.shape, strict=False))
+    axis, *others = [k for k, (a, b) in pairs if a != b] or [0]
+    if others or got.ndim != wanted.ndim or (axis and not selected):
         raise HalfbyteError("the two models' outputs differ in shape; check the reference")
-    ours, theirs = (
-        x.reshape(len(x), math.prod(x.shape[1:])).astype(np.float64) for x in (got, wanted)
-    )
-    if len(got) == len(wanted) == samples:
-        return np.square(ours - theirs).sum(1)
-    if len(got) == len(wanted) and samples > 1:
-        return np.full(samples, np.square(ours - theirs).sum() / samples)
-    ours = ours if len(ours) else np.zeros((1, ours.shape[1]))
+    width = math.prod(wanted.shape[:axis] + wanted.shape[axis + 1 :])
+    ours, theirs = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], width) for x in (got, wanted))
+    ours, theirs = (np.where(_unmasked(x), x, 0) for x in (ours, theirs))
+    ours = ours if len(ours) else np.zeros((1, width))
     total, squares = 0.0, np.square(ours).sum(1)
     for rows in np.array_split(theirs, 1 + len(ours) * len(theirs) // _MOST_PAIRS):
         total += np.square(rows - ours[(squares - 2 * rows @ ours.T).argmin(1)]).sum()
@@ -138,14 +171,18 @@ def check_labels(guesses: np.ndarray, labels: np.ndarray, classes: int) -> None:
 
 
 class Tally:
-    """Adds up `Scores`, keeping no more of a sample than its label and the class chosen."""
+    """Adds up `Scores`, keeping no more of a sample than its label and the class chosen.
 
-    def __init__(self) -> None:
+    `selected` says which outputs follow a selection. `signals` has the sums of each output.
+    """
+
+    def __init__(self, selected: Sequence[bool] = ()) -> None:
+        self._selected = dict(enumerate(selected))
         self._samples = self._classes = 0
         self._labelled: list[np.ndarray] = []
         self._totals: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
-        self._outputs: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
+        self.signals: dict[int, Signal] = defaultdict(Signal)
 
     def add(
         self,
@@ -172,21 +209,16 @@ class Tally:
             self._mean("kl", divergences(reference[0], outputs[0], probabilities))
             self._mean("agreement", 100.0 * (choices(outputs) == choices(reference)))
         for index, (got, wanted) in enumerate(zip(outputs, reference, strict=True)):
-            if wanted.dtype.kind == "f" and wanted.size:
-                noise = sample_errors(got, wanted, count).sum()
-                self._outputs[index] += (*output_sums(wanted), noise)
+            noise = sample_errors(got, wanted, count, self._selected.get(index, False)).sum()
+            self.signals[index] += Signal.of(wanted, float(noise))
 
     def _mean(self, name: str, values: np.ndarray) -> None:
         self._totals[name] += float(values.sum())
         self._counts[name] += len(values)
 
     def noise_shares(self) -> list[float]:
-        """Return each float output's squared error as a share of the reference's variance."""
-        shares = []
-        for size, total, energy, noise in self._outputs.values():
-            signal = size * signal_power(size, total, energy)
-            shares.append(float(noise / (signal + 1e-30)) if math.isfinite(noise) else 1e30)
-        return shares
+        """Return each output's squared error as a share of the reference's variance."""
+        return [signal.noise_share for signal in self.signals.values() if signal.size]
 
     def scores(self) -> Scores:
         if self._labelled:

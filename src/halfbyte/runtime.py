@@ -1,25 +1,28 @@
 """Run models in stock ONNX Runtime, the judge of every result."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from halfbyte.batching import Feeds, Rows, batch_length, fill_batch, is_one_row, try_rows
 from halfbyte.errors import HalfbyteError, brief
-
-Feeds = dict[str, np.ndarray]
+from halfbyte.onnx_graphs import before_selection, random_nodes, seed_draws, selected_values
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
+_NUMBER_TYPES = set(onnx.helper.get_all_tensor_dtypes()) - {onnx.TensorProto.STRING}
 
 
 @dataclass(frozen=True)
 class Input:
-    """One input of a model. Axis 0 is the batch, and None stands for any size."""
+    """One input of a model. None stands for any size."""
 
     name: str
     dtype: np.dtype
@@ -28,23 +31,35 @@ class Input:
     def __str__(self) -> str:
         return f"{self.name} [{', '.join(str(size or '?') for size in self.shape)}]"
 
+    def takes(self, shape: Sequence[int]) -> bool:
+        pairs = zip(shape, self.shape, strict=False)
+        return len(shape) == len(self.shape) and all(own in (size, None) for size, own in pairs)
+
 
 def model_inputs(model: onnx.ModelProto) -> list[Input]:
     """Return the inputs that a caller has to feed."""
     constants = {tensor.name for tensor in model.graph.initializer}
+    constants |= {tensor.values.name for tensor in model.graph.sparse_initializer}
     inputs = []
     for value in model.graph.input:
         if value.name in constants:
             continue
         tensor = value.type.tensor_type
-        if not tensor.shape.dim:
+        if not tensor.HasField("shape") or tensor.elem_type not in _NUMBER_TYPES:
             raise HalfbyteError(
-                f"input {value.name} declares no batch axis; export the model with one"
+                f"input {value.name} is not declared as numbers with a shape; export it that way"
             )
         shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         inputs.append(Input(value.name, dtype, shape))
+    if not inputs:
+        raise HalfbyteError("the model has no input; export it with one")
     return inputs
+
+
+def fixed_batch(inputs: Sequence[Input]) -> int | None:
+    """Return the length that the inputs' first axis must have, if any."""
+    return next((spec.shape[0] for spec in inputs if spec.shape and spec.shape[0]), None)
 
 
 def open_session(
@@ -86,42 +101,104 @@ def run_session(
 
 def integer_kernels(content: bytes) -> set[str]:
     """Ask ONNX Runtime which layers, by node name, it runs on integer kernels."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "optimized.onnx")
-        open_session(content, 1, path)
-        nodes = onnx.load(path).graph.node
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "optimized.onnx")
+            open_session(content, 1, path)
+            nodes = onnx.load(path).graph.node
+    except (HalfbyteError, OSError, DecodeError) as error:
+        open_session(content, 1)  # This raises if the model is at fault.
+        raise HalfbyteError(
+            "cannot write a temporary copy of the model; set TMPDIR to a folder with room for it"
+        ) from error
     fused = (node.name for node in nodes if node.op_type in _INTEGER_KERNELS)
     return {name.removesuffix("/MatMulAddFusion") for name in fused}
 
 
-def batch_length(feeds: Feeds) -> int:
-    return len(next(iter(feeds.values())))
+class Runner:
+    """A model in any form that can be run. `selected` says which outputs follow a selection."""
 
+    inputs: list[Input]
+    selected: Sequence[bool] = ()
+    is_random = False
+    _rows: Rows | None = None
 
-def fill_batch(feeds: Feeds, size: int) -> Feeds:
-    """Repeat samples until there are `size`, for a model whose batch size is fixed."""
-    return {name: array[np.arange(size) % len(array)] for name, array in feeds.items()}
+    def call(self, feeds: Feeds) -> list[np.ndarray]:
+        """Return the outputs for one feed that the model takes as it is."""
+        raise NotImplementedError
 
+    @property
+    def fixed_batch(self) -> int | None:
+        return fixed_batch(self.inputs)
 
-class Session:
-    """A model in ONNX Runtime that takes batches of any length."""
+    def rows(self, row: Feeds) -> Rows:
+        """Return how the model treats rows such as this one. The trial is made once."""
+        self._rows = self._rows or self._try_rows(row)
+        return self._rows
 
-    def __init__(self, model: onnx.ModelProto, threads: int | None = None) -> None:
-        content = model.SerializeToString()
-        self._session, self.bytes = open_session(content, threads), len(content)
-        self.inputs = model_inputs(model)
+    def _try_rows(self, row: Feeds) -> Rows:
+        return try_rows(self.call, row, self.fixed_batch)
+
+    def batches(self, sample: Feeds) -> bool:
+        """Say whether samples such as this one may be joined along the first axis."""
+        return is_one_row(sample) and self.rows(sample) is Rows.BATCHED
+
+    def completed(self, sample: Feeds) -> Feeds:
+        """Return a sample ready to run: one row is repeated if it needs a whole batch to itself."""
+        size = self.fixed_batch or 1
+        if size == 1 or not is_one_row(sample) or self.batches(sample):
+            return sample
+        if self.rows(sample) is Rows.GROUPED:
+            self.call(fill_batch(sample, size))  # This raises if the model is at fault.
+            raise HalfbyteError(
+                f"the {size} rows of input {self.inputs[0]} affect each other; give --data as "
+                "arrays in which each sample has that whole shape"
+            )
+        return fill_batch(sample, size)
 
     def run(self, feeds: Feeds) -> list[np.ndarray]:
-        count = batch_length(feeds)
-        size = self.inputs[0].shape[0] or count
+        """Return the outputs for one feed, or for any number of rows of a fixed batch."""
+        size = self.fixed_batch
+        if not size or all(spec.takes(feeds[spec.name].shape) for spec in self.inputs):
+            return self.call(feeds)
         parts = []
-        for start in range(0, count, size):
+        for start in range(0, batch_length(feeds), size):
             part = {name: array[start : start + size] for name, array in feeds.items()}
-            real = batch_length(part)
-            filled = part if real == size else fill_batch(part, size)
-            outputs = run_session(self._session, None, filled)
-            if not all(isinstance(output, np.ndarray) for output in outputs):
-                raise HalfbyteError("an output is not a tensor; export the model without it")
-            arrays = map(np.atleast_1d, outputs)
-            parts.append([array[:real] if len(array) == size else array for array in arrays])
+            outputs = self.call(fill_batch(part, size))
+            parts.append([y[: batch_length(part)] if len(y) == size else y for y in outputs])
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+
+
+class Session(Runner):
+    """A model in ONNX Runtime. Its random operators draw the same numbers at every call, and in
+    every form of the model, so that outputs can be compared."""
+
+    def __init__(self, model: onnx.ModelProto, threads: int | None = None) -> None:
+        content, self._model, self._threads = model.SerializeToString(), model, threads
+        self._session, self.bytes = open_session(content, threads), len(content)
+        self.inputs, after = model_inputs(model), selected_values(model.graph)
+        self.selected = [value.name in after for value in model.graph.output]
+        self.is_random, self._seeded = bool(random_nodes(model.graph.node)), None
+        if self.is_random:
+            seed_draws((seeded := onnx.load_from_string(content)).graph.node)
+            self._seeded = seeded.SerializeToString()
+
+    def call(self, feeds: Feeds) -> list[np.ndarray]:
+        # Only loading a model again restarts its generators.
+        session = open_session(self._seeded, self._threads) if self._seeded else self._session
+        outputs = run_session(session, None, feeds)
+        if not all(isinstance(output, np.ndarray) for output in outputs):
+            raise HalfbyteError("an output is not a tensor; export the model without it")
+        return [np.atleast_1d(output) for output in outputs]
+
+    def timed(self, sample: Feeds) -> Callable[[], object]:
+        """Return a call that runs the sample and does nothing else, to be timed."""
+        size = self.fixed_batch if is_one_row(sample) else None
+        return partial(
+            run_session, self._session, None, fill_batch(sample, size) if size else sample
+        )
+
+    def _try_rows(self, row: Feeds) -> Rows:
+        steady = cache(lambda: Session(before_selection(self._model), self._threads))
+        run_steady = (lambda feeds: steady().call(feeds)) if any(self.selected) else None
+        return try_rows(self.call, row, self.fixed_batch, run_steady)

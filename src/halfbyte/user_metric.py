@@ -1,9 +1,11 @@
 """The user's own metric: find it, and call it with what it needs."""
 
+import inspect
 import math
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +35,7 @@ class Truth:
     def inputs(self) -> list[Column]:
         """The model's inputs, in the form of the outputs."""
         feeds = (self._source.samples[self._source.indices[row]] for row in self._rows)
-        return columns([[array[0] for array in sample.values()] for sample in feeds])
+        return columns([by_sample(list(sample.values()), 1)[0] for sample in feeds])
 
     @cached_property
     def reference(self) -> list[Column] | None:
@@ -89,8 +91,8 @@ class MetricRecord:
         names: Sequence[str | int],
         labels: Sequence[int | None],
     ) -> None:
-        rows = range(len(names))
-        self._samples.extend({k: x[row : row + 1] for k, x in feeds.items()} for row in rows)
+        rows = ({k: x[row : row + 1] for k, x in feeds.items()} for row in range(len(names)))
+        self._samples.extend(rows if len(names) > 1 else [feeds])
         self._outputs += by_sample(outputs, len(names))
         self._answers += by_sample(answers, len(names)) if answers else []
         self._names += names
@@ -106,7 +108,7 @@ class MetricRecord:
 
 def by_sample(outputs: Sequence[np.ndarray], count: int) -> list[list[np.ndarray]]:
     """Split a batch's outputs. A single sample gets the whole of an output with no batch axis."""
-    return [[y[row] if len(y) == count else y for y in outputs] for row in range(count)]
+    return [[y[row] if y.shape[:1] == (count,) else y for y in outputs] for row in range(count)]
 
 
 def columns(samples: Sequence[list[np.ndarray]]) -> list[Column]:
@@ -115,6 +117,18 @@ def columns(samples: Sequence[list[np.ndarray]]) -> list[Column]:
         np.stack(column) if len({x.shape for x in column}) == 1 else [x.copy() for x in column]
         for column in zip(*samples, strict=True)
     ]
+
+
+def metric_files(metric: Any) -> list[Path]:
+    """Return the file that holds a metric, which is a function or the name of one."""
+    files = []
+    if isinstance(metric, str):
+        source = metric.rpartition(":")[0]
+        files = [source, f"{source.replace('.', '/')}.py"]
+        metric = sys.modules.get(source)
+    with suppress(OSError, TypeError):
+        files.append(inspect.getfile(metric))
+    return [Path(file).absolute() for file in files if Path(file).is_file()]
 
 
 def load_metric(metric: Any) -> Metric | None:

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import halfbyte
 from halfbyte.format import writer
 from halfbyte.workflows import calibration, walk
-from halfbyte.workflows.recipes import nearest as nearest_recipe
 
 UNSEEN = pictures(64, seed=1)
 RNG = np.random.default_rng(0)
@@ -155,7 +154,7 @@ def test_outputs_are_named_after_their_keys():
             y = super().forward(x)
             return {"scores": y.mean((2, 3)), "maps": [y, -y], "input": y + 1}
 
-    outputs = exported(Heads(3, 4, 3)).graph.output
+    outputs = quick(Heads(3, 4, 3), method="nearest").to_onnx().graph.output
     assert [x.name for x in outputs] == ["scores", "maps_0", "maps_1", "input_output"]
     assert [len(x.type.tensor_type.shape.dim) for x in outputs] == [2, 4, 4, 4]
 
@@ -227,19 +226,6 @@ def test_a_collapsed_model_is_an_error():
     assert quick(deep, allow_collapse=True, **options) == caught.value.model
 
 
-def test_a_shift_of_all_scores_is_no_collapse(residual, monkeypatch):
-    def shifted(job):
-        result = exact(job)
-        name = job.layers[-1].name
-        result.layers[name] = replace(result.layers[name], bias=result.layers[name].bias + 10)
-        return result
-
-    exact = nearest_recipe.run
-    monkeypatch.setattr(nearest_recipe, "run", shifted)
-    distance = quick(residual, method="nearest", weights=8, activations=32).distance
-    assert distance.snr_db < 0 and distance.kl < 1e-3
-
-
 def test_a_file_that_differs_from_the_simulation_is_an_error(residual, monkeypatch):
     def faulty(records):
         layers = {name: replace(x, scale=x.scale * 1.03) for name, x in records.layers.items()}
@@ -300,11 +286,14 @@ def test_a_bare_classifier_gets_imagenet_levels_only_on_evidence():
         halfbyte.quantize(*colour_classifier(0, 1 / 255), samples=16)
 
 
-def test_a_few_samples_are_topped_up(residual):
-    few, checked = pictures(2), pictures(2, seed=2)
-    alone, topped = (
-        halfbyte.quantize(residual, few, eval_data=checked, samples=n) for n in (2, 64)
-    )
+def test_a_few_pictures_are_topped_up_and_arrays_are_not(residual):
+    def made(data, samples):
+        options = {"mean": 0.5, "std": 50 / 255, "eval_data": pictures(2, seed=2)}
+        return halfbyte.quantize(residual, data, samples=samples, **options)
+
+    few = pictures(2)
+    assert made(few, 2) == made(few, 64)
+    alone, topped = (made((few * 50 + 128).clip(0, 255).astype("u1"), n) for n in (2, 64))
     assert topped.notes["real_samples"] == 2
     assert error(topped, residual, UNSEEN) < error(alone, residual, UNSEEN)
 

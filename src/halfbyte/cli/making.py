@@ -70,7 +70,7 @@ def quantize(
     device: Device = "cpu",
     threads: Threads = None,
     json: Json = False,
-) -> None:
+) -> int:
     """Quantize a model, check it in ONNX Runtime, and write it.
 
     \b
@@ -79,7 +79,7 @@ def quantize(
     halfbyte quantize resnet18.onnx --data photos/ --max-size 4 -o r18.onnx
     """
     started = time.perf_counter()
-    _check_outputs(output, report, [path for path in (model, data, eval_data) if path])
+    _check_outputs(output, report, [model], [data, eval_data], metric)
     with display.progress_bars() as progress:
         result = halfbyte.quantize(
             model,
@@ -109,10 +109,16 @@ def quantize(
     result.save(output)
     facts = _written(output, result.content, started) | result.notes | result.findings
     display.show(facts, display.summary, json)
+    return int("report_error" in facts)
 
 
-def _check_outputs(output: Path, report: Path | None, inputs: list[str | Path]) -> None:
-    check_output(output, inputs)
+def _check_outputs(
+    output: Path, report: Path | None, models: list[str | Path], data: list[Any], metric: Any
+) -> None:
+    from halfbyte.workflows.sources import check_data, input_files
+
+    check_data(*data)
+    check_output(output, [*models, *input_files(*data, metric=metric)])
     if report and report.resolve() == output.resolve():
         raise halfbyte.HalfbyteError(f"--report and -o are both {output}; give two names")
 
@@ -166,7 +172,7 @@ def evolve(
     halfbyte evolve int4.onnx --reference resnet18.onnx --data photos/ -o better.onnx
     """
     started = time.perf_counter()
-    _check_outputs(output, report, [file, reference, data])
+    _check_outputs(output, report, [file, reference], [data], metric)
     checkpoint = output.with_name(f"{output.name}.halfbyte-checkpoint")
     with display.progress_bars() as progress:
         result = halfbyte.evolve(
@@ -198,7 +204,7 @@ def evolve(
         checkpoint.unlink(missing_ok=True)
     facts = _written(output, result.content, started) | result.findings
     display.show(facts, display.evolution, json)
-    return 130 if interrupted else 0
+    return 130 if interrupted else int("report_error" in facts)
 
 
 def sensitivity(

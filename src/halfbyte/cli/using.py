@@ -112,7 +112,7 @@ def run(
     if output:
         if output.suffix.lower() not in (".npy", ".npz"):
             raise halfbyte.HalfbyteError(f"outputs are arrays; end {output} in .npy or .npz")
-        check_output(output, [file, *inputs])
+        check_output(output, [file, *sources.input_files(*inputs)])
     engine = halfbyte.Engine(file, threads)
     predictions = predict.predict(engine, inputs, images)
     if output:

@@ -1,5 +1,7 @@
 """One sample, and how arrays, tuples and dicts are taken apart into samples."""
 
+import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,22 +11,26 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from halfbyte.batching import Feeds, Rows
 from halfbyte.data.preprocessing import Preprocessing, image_layout, open_image
 from halfbyte.errors import HalfbyteError
-from halfbyte.runtime import Feeds, Input
+from halfbyte.runtime import Input, Runner, fixed_batch
 
-LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 MAX_SAMPLE_VALUES = 1 << 26
+_LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_MASK_KEYS = ("mask", "masks")
 _PIXEL_DEPTHS = (1, 3, 4)
+
+log = logging.getLogger("halfbyte")
 
 
 @dataclass(frozen=True)
 class Sample:
-    """An array for each model input, without a batch axis; or one picture, or its path.
+    """An array for each model input, whole or as one row of it; or one picture, or its path.
 
     If the label is a class folder's place in sorted order, it is right only for a model that has
     `classes` classes. `total` is the length of the stream, where that is known, and
-    `position` the sample's place in the data.
+    `position` the sample's place in the data. A float target makes it a `regression`.
     """
 
     values: Sequence[Any]
@@ -32,6 +38,7 @@ class Sample:
     classes: int | None = None
     total: int | None = None
     position: int | None = None
+    regression: bool = False
 
     @property
     def name(self) -> str | int:
@@ -47,45 +54,52 @@ class Sample:
         return value if isinstance(value, Image.Image) else open_image(Path(value))
 
     def feeds(self, inputs: Sequence[Input], preprocessing: Preprocessing) -> Feeds:
-        """Return the sample as a checked batch of one."""
+        """Return the sample as a checked feed. A row gets a first axis of one."""
         picture = self.picture
         arrays = self.values if picture is None else [preprocessing.apply(picture, inputs[0])]
         if len(arrays) != len(inputs):
             raise _unmatched(inputs)
-        return {spec.name: _checked(x, spec)[None] for spec, x in zip(inputs, arrays, strict=True)}
+        return {spec.name: _checked(x, spec) for spec, x in zip(inputs, arrays, strict=True)}
 
 
-def _fits(shape: Sequence[int], spec: Input) -> bool:
-    pairs = zip(shape, spec.shape[1:], strict=False)
-    return len(shape) == len(spec.shape) - 1 and all(wanted in (got, None) for got, wanted in pairs)
-
-
-def _axes(shape: Sequence[int], spec: Input) -> list[int] | None:
-    """Return the order of axes in which a sample fits: as it is, or with its channels moved."""
-    axes = list(range(len(shape)))
+def _row_axes(shape: Sequence[int], spec: Input) -> list[int] | None:
+    """Return the order of axes in which this is one row: as it is, or with its channels moved."""
+    axes, first = list(range(len(shape))), (spec.shape[:1] or (0,))[0] or 1
     orders = [axes, axes[-1:] + axes[:-1], axes[1:] + axes[:1]] if image_layout(spec) else [axes]
-    return next((order for order in orders if _fits([shape[k] for k in order], spec)), None)
+    return next((x for x in orders if spec.takes([first, *(shape[k] for k in x)])), None)
+
+
+def _is_one_sample(shape: Sequence[int], spec: Input) -> bool:
+    return spec.takes(shape) or _row_axes(shape, spec) is not None
+
+
+def _check_size(shape: Sequence[int]) -> None:
+    if math.prod(shape) > MAX_SAMPLE_VALUES:
+        raise HalfbyteError(
+            f"a sample of {list(shape)} is over the limit of {MAX_SAMPLE_VALUES:,} values; "
+            "use --resize or --crop, or cut it into tiles"
+        )
 
 
 def _checked(array: np.ndarray, spec: Input) -> np.ndarray:
-    if array.size > MAX_SAMPLE_VALUES:
-        raise HalfbyteError(
-            f"a sample of {list(array.shape)} is over the limit of {MAX_SAMPLE_VALUES:,} values; "
-            "use --resize or --crop, or cut it into tiles"
-        )
+    _check_size(array.shape)
     shaped = array[None] if array.ndim == 2 and image_layout(spec) else array  # Grey.
-    if (axes := _axes(shaped.shape, spec)) is None or not array.size:
+    if (axes := _row_axes(shaped.shape, spec)) is not None and array.size:
+        shaped = shaped.transpose(axes)[None]
+    elif not spec.takes(array.shape):
         raise HalfbyteError(
-            f"a sample has shape {list(array.shape)} but the model takes {spec}, batch first; "
-            "reshape or transpose the samples"
+            f"a sample has shape {list(array.shape)} but the model takes {spec}; reshape or "
+            "transpose the samples"
         )
     if array.dtype.kind not in ("biuf" if spec.dtype.kind == "f" else "biu"):
         raise HalfbyteError(f"input {spec.name} takes {spec.dtype}, not {array.dtype}; convert it")
     with np.errstate(over="ignore"):
-        array = np.array(shaped.transpose(axes), spec.dtype, order="C")  # Loaders reuse buffers.
-    if not np.isfinite(array).all():
+        fed = np.array(shaped, spec.dtype, order="C")  # A copy, since loaders reuse buffers.
+    if not np.isfinite(fed).all():
         raise HalfbyteError(f"a sample for {spec.name} holds NaN or infinity; remove or repair it")
-    return array
+    if spec.dtype.kind != "f" and not np.array_equal(fed, shaped):
+        raise HalfbyteError(f"a sample for {spec.name} does not fit {spec.dtype}; rescale it")
+    return fed
 
 
 def _unmatched(inputs: Sequence[Input]) -> HalfbyteError:
@@ -102,18 +116,37 @@ def as_array(value: Any) -> Any:
     return value if hasattr(value, "shape") else np.asarray(value)
 
 
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike | Image.Image)
+
+
+def sample_entries(item: Mapping[Any, Any]) -> list[Any]:
+    """Return the entries that may be a model's input. Labels, ids and masks lie beside them."""
+    values = [x for key, x in item.items() if str(key).lower() not in _LABEL_KEYS]
+    if len(values) == 1:
+        return values
+    named = (x for key, x in item.items() if str(key).lower() not in _LABEL_KEYS + _MASK_KEYS)
+    found = [x for x in named if isinstance(x, Image.Image) or len(getattr(x, "shape", ())) > 1]
+    kinds = [np.dtype("u1") if _is_picture(x) else as_array(x).dtype for x in found]
+    likely = [x for x, kind in zip(found, kinds, strict=True) if kind.kind == "f" or kind == "u1"]
+    return likely or found
+
+
 def _split(item: Any, inputs: Sequence[Input]) -> tuple[list[Any], Any]:
     """Return the value for each input, and the labels if there are any."""
     if isinstance(item, Mapping):
         names = [spec.name for spec in inputs]
-        label = next((key for key in item if key not in names and key.lower() in LABEL_KEYS), None)
-        if not set(names) <= set(item):
-            names = [key for key in item if key != label]
-            if len(names) > 1:  # File names, ids and the like may lie beside the samples.
-                names = [key for key in names if len(getattr(item[key], "shape", ())) > 1]
-            if len(names) != 1:
-                raise _unmatched(inputs)
-        values, labels = [item[name] for name in names], None if label is None else item[label]
+        keys = (key for key in item if key not in names and str(key).lower() in _LABEL_KEYS)
+        labels = next((item[key] for key in keys), None)
+        if set(names) <= set(item):
+            return [item[name] for name in names], labels
+        values = sample_entries(item) if len(inputs) == 1 else []
+        if len(values) > 1:
+            shapes = [getattr(x, "shape", None) for x in values]
+            fits = (
+                n is None or any(_is_one_sample(n[k:], inputs[0]) for k in (0, 1)) for n in shapes
+            )
+            values = [value for value, fit in zip(values, fits, strict=True) if fit]
     else:
         parts = [*item, None] if isinstance(item, list | tuple) else [item, None]
         values, labels = parts[:-1][: len(inputs)], parts[min(len(inputs), len(parts) - 1)]
@@ -131,46 +164,99 @@ def _class_numbers(labels: Any, count: int) -> Any:
     return labels if labels.dtype.kind in "iu" and labels.shape in ((count,), (count, 1)) else None
 
 
-class ArrayBatch:
-    """The samples in an array, or in a tuple or dict of arrays. uint8 images are pictures."""
+def _is_float(labels: Any) -> bool:
+    known = isinstance(labels, float) or hasattr(labels, "shape")
+    return known and as_array(labels).dtype.kind == "f"
 
-    def __init__(self, item: Any, inputs: Sequence[Input]) -> None:
+
+def loaded(array: Any, rows: Sequence[int] | None = None) -> np.ndarray:
+    """Return these rows of an array that may still be in its file, or the whole of it."""
+    if rows is None and isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    if not array.shape:
+        return array[0]
+    rows = range(array.shape[0]) if rows is None else rows
+    return np.array([array[row] for row in rows], array.dtype).reshape(-1, *array.shape[1:])
+
+
+class ArrayBatch:
+    """The samples in an array, or in a tuple or dict of arrays. uint8 images are pictures.
+
+    Rows are samples where a trial of the `model` shows that they are. Otherwise a sample is what
+    the model takes as one feed. `whole_data` says that the arrays are all that the user gave.
+    """
+
+    def __init__(
+        self, item: Any, inputs: Sequence[Input], model: Runner | None, whole_data: bool = False
+    ) -> None:
         values, labels = _split(item, inputs)
-        self._arrays = [as_array(value) for value in values]
-        shape, spec = self._arrays[0].shape, inputs[0]
-        self._pixels = len(inputs) == 1 and self._arrays[0].dtype == np.uint8 and image_layout(spec)
-        one_picture = (
-            self._pixels and len(shape) == 3 and (shape[2] in _PIXEL_DEPTHS or shape[0] == 3)
-        )
-        if one_picture or _axes(shape, spec) is not None:
-            self._arrays = [
-                np.array([[x[i] for i in range(x.shape[0])]]) if x.shape else np.reshape(x, 1)
-                for x in self._arrays
-            ]
-        lengths = {array.shape[:1] for array in self._arrays}
-        if len(lengths) > 1 or () in lengths:
-            raise HalfbyteError("the arrays differ in length or have none; give one row per sample")
+        self._arrays, self._inputs = [as_array(value) for value in values], inputs
+        first = self._arrays[0]
+        self._pixels = len(inputs) == 1 and first.dtype == np.uint8 and image_layout(inputs[0])
+        self._group = self._rows_in_a_sample(model, whole_data, labels)
         self._labels = _class_numbers(labels, len(self))
+        self._regression = _is_float(labels)
+
+    def _rows_in_a_sample(self, model: Runner | None, whole_data: bool, labels: Any) -> int | None:
+        """Return None if the arrays are one sample as they are."""
+        pairs = [(x.shape, spec) for x, spec in zip(self._arrays, self._inputs, strict=True)]
+        shape, lengths = pairs[0][0], {shape[:1] for shape, _ in pairs}
+        if self._pixels and len(shape) == 3 and (shape[2] in _PIXEL_DEPTHS or shape[0] == 3):
+            return None
+        ragged = len(lengths) > 1 or () in lengths
+        if all(_is_one_sample(*pair) for pair in pairs) and (
+            ragged or not all(spec.takes(shape) for shape, spec in pairs)
+        ):
+            return None
+        if ragged:
+            raise HalfbyteError("the arrays differ in length or have none; give one row per sample")
+        stacked = any(len(shape) > len(spec.shape) for shape, spec in pairs)
+        if stacked or self._pixels or model is None or shape[0] < 2:
+            return 1
+        row = Sample([np.asarray(x[0]) for x in self._arrays]).feeds(self._inputs, Preprocessing())
+        rows, fixed = model.rows(row), fixed_batch(self._inputs)
+        if rows is Rows.BATCHED or fixed:
+            return 1 if rows is Rows.BATCHED else fixed
+        if rows is Rows.GROUPED and math.prod(shape) > MAX_SAMPLE_VALUES:
+            model.call(row)  # These are surely meant as rows, so say why one does not run.
+        if rows is Rows.MIXED and whole_data and not model.is_random:
+            log.warning(
+                "Running each of the %d rows by itself. In this model they affect each other, so "
+                "if they belong together, give a list of feeds or an array with one more axis.",
+                shape[0],
+            )
+        by_row = whole_data or _class_numbers(labels, shape[0]) is not None
+        return 1 if rows is Rows.SEPARATE or (rows is Rows.MIXED and by_row) else None
 
     def __len__(self) -> int:
-        return int(self._arrays[0].shape[0])
+        return -(-self._arrays[0].shape[0] // self._group) if self._group else 1
 
     def __getitem__(self, index: int) -> Sample:
-        values: list[Any] = [np.asarray(array[index]) for array in self._arrays]
+        values: list[Any]
+        if self._group is None:
+            _check_size(self._arrays[0].shape)
+            values = [loaded(array) for array in self._arrays]
+        elif self._group > 1:  # The last group is filled up with its last row.
+            rows = np.arange(self._group) + index * self._group
+            values = [loaded(x, rows.clip(max=x.shape[0] - 1).tolist()) for x in self._arrays]
+        else:
+            values = [np.asarray(array[index]) for array in self._arrays]
         if self._pixels and values[0].ndim in (2, 3):
             pixels = np.atleast_3d(values[0])
             pixels = pixels if pixels.shape[2] in _PIXEL_DEPTHS else pixels.transpose(1, 2, 0)
             if pixels.shape[2] in _PIXEL_DEPTHS:
                 values = [Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)]
-        return Sample(values, None if self._labels is None else int(self._labels[index].item()))
+        label = None if self._labels is None else int(self._labels[index].item())
+        return Sample(values, label, regression=self._regression)
 
 
-def unpack(item: Any, inputs: Sequence[Input]) -> Iterator[Sample]:
+def unpack(item: Any, inputs: Sequence[Input], model: Runner | None) -> Iterator[Sample]:
     """Yield the samples of one item of an iterable: a sample or a batch, with or without labels."""
     values, labels = _split(item, inputs)
-    if isinstance(values[0], str | os.PathLike | Image.Image):
-        label = _class_numbers(labels, 1)
-        yield Sample(values[:1], None if label is None else int(label.item()))
+    if _is_picture(values[0]):
+        number = _class_numbers(labels, 1)
+        label = None if number is None else int(number.item())
+        yield Sample(values[:1], label, regression=_is_float(labels))
     else:
-        batch = ArrayBatch(item, inputs)
+        batch = ArrayBatch(item, inputs, model)
         yield from (batch[index] for index in range(len(batch)))

@@ -1,5 +1,6 @@
 """Turn whatever the user has into a stream of samples."""
 
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from halfbyte.data.arrays import open_arrays
+from halfbyte.batching import Feeds
+from halfbyte.data.arrays import StoredArray, open_arrays
 from halfbyte.data.folders import find_images, is_image
-from halfbyte.data.labels import find_labels
-from halfbyte.data.samples import LABEL_KEYS, ArrayBatch, Sample, as_array, unpack
+from halfbyte.data.labels import find_labels, label_lists
+from halfbyte.data.samples import ArrayBatch, Sample, as_array, loaded, unpack
 from halfbyte.errors import HalfbyteError
-from halfbyte.runtime import Feeds, Input
+from halfbyte.runtime import Input, Runner
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
+_PEEKED_ITEMS = 8
+_PEEKED_ROWS = 64
 
 
 def check_path(path: Path) -> None:
@@ -42,7 +46,7 @@ def _opened(data: Any, stack: ExitStack) -> Any:
 
 def read_samples(
     data: Any,
-    inputs: Sequence[Input],
+    model: Runner | Sequence[Input],
     *,
     limit: int | None = None,
     seed: int = 0,
@@ -51,8 +55,10 @@ def read_samples(
     """Yield the samples of `data`. A folder's labels are read only if `labelled`.
 
     With a `limit`, folders, arrays and lists give a seeded random subset, since they are often
-    sorted by class, and other iterables give their first samples.
+    sorted by class, and other iterables give their first samples. Given only a model's inputs,
+    every row is taken for a sample.
     """
+    runner, inputs = (model, model.inputs) if isinstance(model, Runner) else (None, model)
 
     def subset(count: int, fetch: Callable[[int], Iterable[Sample]]) -> Iterator[Sample]:
         chosen = np.random.default_rng(seed).permutation(count)[:limit]
@@ -68,12 +74,12 @@ def read_samples(
                 len(images), lambda i: [Sample([images[i]], labels[i] if labels else None, classes)]
             )
         elif _is_one_batch(data, len(inputs)):
-            batch = ArrayBatch(data, inputs)
+            batch = ArrayBatch(data, inputs, runner, whole_data=True)
             samples = subset(len(batch), lambda i: [batch[i]])
         elif isinstance(data, Sequence) or _is_dataset(data):
-            samples = subset(len(data), lambda i: unpack(data[i], inputs))
+            samples = subset(len(data), lambda i: unpack(data[i], inputs, runner))
         elif isinstance(data, Iterable):
-            found = (sample for item in data for sample in unpack(item, inputs))
+            found = (sample for item in data for sample in unpack(item, inputs, runner))
             samples = (replace(sample, position=index) for index, sample in enumerate(found))
         else:
             raise HalfbyteError(
@@ -93,29 +99,59 @@ def _is_dataset(data: Any) -> bool:
 def _is_one_batch(data: Any, inputs: int) -> bool:
     """Say whether `data` is one set of arrays, and not a sequence of samples or batches."""
     if isinstance(data, tuple) and data and all(hasattr(part, "shape") for part in data):
-        return len(data) == inputs or (len(data) == inputs + 1 and data[-1].ndim == 1)
+        first, last = data[0].shape, data[-1].shape
+        targets = first[:1] == last[:1] and (len(last) == 1 or first != last)
+        return len(data) == inputs or (len(data) == inputs + 1 and targets)
     return isinstance(data, Mapping) or hasattr(data, "shape")
 
 
-def peek_arrays(data: Any) -> tuple[list[Any], Any]:
-    """Return the first arrays in `data`, for their shapes, and data that still holds them."""
+def peek(data: Any, inputs: int) -> tuple[list[Any], bool, Any]:
+    """Return some items of `data`, whether it is one set of arrays, and data that holds them all.
+
+    A list is in memory anyway, so all of its items are returned.
+    """
     with ExitStack() as stack:
-        item = _opened(data, stack)
-        if isinstance(item, Iterator):
-            first = list(itertools.islice(item, 1))
-            item, data = first[0] if first else None, itertools.chain(first, data)
-        elif _is_dataset(item) and not hasattr(item, "shape"):
-            item = item[0] if len(item) else None
-        elif isinstance(item, Iterable) and not (isinstance(item, tuple) or _is_one_batch(item, 1)):
-            item = next(iter(item), None)
-        if isinstance(item, Mapping):
-            item = [value for key, value in item.items() if key.lower() not in LABEL_KEYS]
-        parts = item if isinstance(item, list | tuple) else [item]
-        return [as_array(part) for part in parts if hasattr(part, "shape")], data
+        source = _opened(data, stack)
+        if isinstance(source, Path):
+            return list(find_images(source)[:_PEEKED_ITEMS]), False, data
+        if _is_one_batch(source, inputs):
+            if isinstance(source, Mapping):
+                return [{key: _first_rows(x) for key, x in source.items()}], True, data
+            parts = source if isinstance(source, tuple) else [source]
+            return [[_first_rows(part) for part in parts]], True, data
+        if _is_dataset(source):
+            step = max(len(source) // _PEEKED_ITEMS, 1)
+            return [source[index] for index in range(0, len(source), step)], False, data
+        if isinstance(source, list | tuple) or not isinstance(source, Iterable):
+            return list(source) if isinstance(source, list | tuple) else [], False, data
+        # Loaders reuse their buffers.
+        items = [copy.deepcopy(item) for item in itertools.islice(source, _PEEKED_ITEMS)]
+        return items, False, itertools.chain(items, data) if isinstance(data, Iterator) else data
+
+
+def _first_rows(array: Any) -> Any:
+    if not hasattr(array, "shape") or not array.shape:
+        return loaded(array) if isinstance(array, StoredArray) else array
+    if isinstance(array, StoredArray):
+        return loaded(array, range(min(array.shape[0], _PEEKED_ROWS)))
+    return as_array(array[:_PEEKED_ROWS])
+
+
+def sample_files(data: Any) -> list[Path]:
+    """Return the files that `data` names: itself, a folder's pictures and labels, or a list's."""
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).absolute()
+        return [*find_images(path), *label_lists(path)] if path.is_dir() else [path]
+    items = data if isinstance(data, list | tuple) else ()
+    parts = (item[0] if isinstance(item, list | tuple) and item else item for item in items)
+    return [Path(part).absolute() for part in parts if isinstance(part, str | os.PathLike)]
 
 
 def batches(samples: Iterable[Feeds], size: int) -> Iterator[Feeds]:
     """Join neighbouring samples of equal shape into batches of at most `size`."""
     for _, alike in itertools.groupby(samples, lambda feeds: [x.shape for x in feeds.values()]):
         while group := list(itertools.islice(alike, size)):
-            yield {name: np.concatenate([feeds[name] for feeds in group]) for name in group[0]}
+            if len(group) == 1:  # It need not have a first axis to join along.
+                yield group[0]
+            else:
+                yield {name: np.concatenate([feeds[name] for feeds in group]) for name in group[0]}

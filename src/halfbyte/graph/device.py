@@ -20,8 +20,9 @@ def torch_settings(device: str, threads: int | None) -> Iterator[torch.device]:
     torch.set_num_threads(threads or before[0])
     torch.set_default_dtype(torch.float32)
     exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    uncast = torch.autocast(place.type, enabled=False)
     try:
-        with torch.inference_mode(False), torch.no_grad(), exact:
+        with torch.inference_mode(False), torch.no_grad(), exact, uncast:
             yield place
     finally:
         torch.set_num_threads(before[0])

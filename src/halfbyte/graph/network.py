@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from halfbyte.batching import Feeds, Rows, fill_batch, is_one_row, try_rows
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.nodes import (
     Editor,
@@ -20,19 +21,22 @@ from halfbyte.format.nodes import (
     name_of,
     reads,
 )
-from halfbyte.graph.executor import Executor, Tensors, as_tensor
+from halfbyte.graph.executor import Executor, Hook, Tensors, as_numpy, as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.tidy import is_layer, tidy
-from halfbyte.runtime import Feeds, fill_batch, model_inputs
+from halfbyte.onnx_graphs import SELECTIONS, random_nodes
+from halfbyte.runtime import fixed_batch, model_inputs
 
 # Batches are as long as keeps their largest tensor within this, and so within the cache.
 _BATCH_BYTES = 28 << 20
 _LONGEST_BATCH = 64
-_SELECTIONS = ("NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique", "ArgMax", "ArgMin")
 
 
 class Network:
-    """`shapes` holds the shape of every float32 activation on the example."""
+    """`shapes` holds the shape of every float32 activation on the example.
+
+    Up to `batch` samples run together. With a `fixed_batch`, every batch is filled to that length.
+    """
 
     def __init__(self, proto: onnx.ModelProto, example: Feeds, device: torch.device) -> None:
         self.model = tidy(proto)
@@ -50,25 +54,36 @@ class Network:
         self.outputs = [name_of(value) for value in self.graph.outputs]
         # After a selection, as of boxes, a quantized model's rows are no longer the float model's.
         choices = [
-            value for node in self.graph if is_op(node, *_SELECTIONS) for value in node.outputs
+            value for node in self.graph if is_op(node, *SELECTIONS) for value in node.outputs
         ]
         self.after_selection = set(self._descendants(choices)) | {x.producer() for x in choices}
+        self.is_random = bool(random_nodes(proto.graph.node))
         self.shapes: dict[str, tuple[int, ...]] = {}
 
-        declared = model_inputs(proto)[0].shape[0]
-        trial = self.tensors(fill_batch(example, declared or 1))
-        for name, tensor in trial.items():
+        declared = fixed_batch(model_inputs(proto))
+        rows = (declared or 1) if is_one_row(example) else 0
+        trial = fill_batch(example, rows) if rows else example
+        for name, tensor in self.tensors(trial).items():
             self._record_shape(name, tensor)
+        self.run(trial, self._record_shape)
+        free = bool(rows) and self._free_batch(example, declared)
+        self.fixed_batch = rows if rows > 1 and not free else None
+        largest = 4 * max(map(math.prod, self.shapes.values())) // (rows or 1)
+        longest = max(1, min(_BATCH_BYTES // max(largest, 1), _LONGEST_BATCH))
+        self.batch = longest if free else self.fixed_batch or 1
+
+    def run(self, feeds: Feeds, hook: Hook | None = None) -> list[np.ndarray]:
+        """Return the outputs of the graph as it stands, computed in torch."""
         try:
-            result = Executor(self.model, device).run(trial, self.outputs, self._record_shape)
-        except (RuntimeError, TypeError, AttributeError) as error:
+            result = Executor(self.model, self.device).run(self.tensors(feeds), self.outputs, hook)
+        except MemoryError:
+            raise
+        except Exception as error:  # Torch's errors and ONNX Runtime's share no narrower base.
             raise HalfbyteError(
                 f"cannot run the model in pieces: {brief(error)}; export it with only numbers "
                 "between its operators"
             ) from error
-        self.fixed_batch = None if self._free_batch(trial, result) else declared or 1
-        largest = 4 * max(map(math.prod, self.shapes.values())) // (declared or 1)
-        self.batch = self.fixed_batch or max(1, min(_BATCH_BYTES // largest, _LONGEST_BATCH))
+        return [np.atleast_1d(as_numpy(result[name])) for name in self.outputs]
 
     def tensors(self, feeds: Feeds) -> Tensors:
         return {name: as_tensor(array, self.device) for name, array in feeds.items()}
@@ -78,30 +93,17 @@ class Network:
             self.shapes[name] = tuple(tensor.shape)
         return tensor
 
-    def _free_batch(self, trial: Tensors, result: Tensors) -> bool:
-        """Stop Reshape nodes from naming the batch size, and see whether longer batches work."""
-        editor, size = Editor(self.graph), len(next(iter(trial.values())))
-        for node in self.graph:
+    def _free_batch(self, row: Feeds, declared: int | None) -> bool:
+        """Say whether batches of any length work, once no Reshape names a fixed batch size."""
+        editor = Editor(self.graph)
+        for node in self.graph if declared else ():
             if is_op(node, "Reshape") and (shape := constant(node.inputs[1])) is not None:
                 source = self.shapes.get(name_of(node.inputs[0]), ())
-                if source[:1] == tuple(shape[:1]) == (size,) and shape.all():
+                if source[:1] == tuple(shape[:1]) == (declared,) and shape.all():
                     node.replace_input_with(1, editor.constant(np.append(0, shape[1:])))
                     if attribute(node, "allowzero"):
                         del node.attributes["allowzero"]
-        # A different sample goes first, to expose operators that mix samples.
-        longer = {
-            name: torch.cat([x / 2 if x.is_floating_point() else x, x]) for name, x in trial.items()
-        }
-        try:
-            outputs = Executor(self.model, self.device).run(longer, self.outputs)
-        except Exception:  # Whatever failed, the batch size is built in.
-            return False
-        return all(
-            y.ndim
-            and outputs[name].shape == (2 * size, *y.shape[1:])
-            and (outputs[name][size:].double() - y.double()).norm() <= 1e-3 * y.double().norm()
-            for name, y in result.items()
-        )
+        return try_rows(self.run, row, None) is Rows.BATCHED
 
     def end_layers(self) -> set[str]:
         """Return the layers that have no layer before them, or none after them."""
@@ -114,15 +116,17 @@ class Network:
         }
 
     def steady_outputs(self, also_selected: bool = False) -> list[str]:
-        """Return the values to compare with float: the outputs, or if one comes after a selection,
-        the last layers before any. `also_selected` adds the last layers of all."""
-        if not any(value.producer() in self.after_selection for value in self.graph.outputs):
-            return self.outputs
+        """Return the values to compare with float: the outputs that follow no selection, and in
+        place of any that do, the last layers before one. `also_selected` adds the last of all."""
+        names = [name_of(x) for x in self.graph.outputs if x.producer() not in self.after_selection]
+        if names == self.outputs:
+            return names
         steady = [layer for layer in self.layers if layer.node not in self.after_selection]
-        names: list[str] = []
+        selecting = ancestors(x for x in self.graph.outputs if x.name not in names)
         for layers in (steady, self.layers)[: 1 + also_selected]:
             inner = ancestors(layer.input for layer in layers)
-            names += [name_of(after_clamp(x.output)) for x in layers if x.node not in inner]
+            last = (x for x in layers if x.node in selecting and x.node not in inner)
+            names += [name_of(after_clamp(layer.output)) for layer in last]
         return list(dict.fromkeys(names)) or self.outputs
 
     def _descendants(self, sources: Sequence[ir.Value]) -> Iterator[ir.Node]:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from halfbyte.batching import Feeds, is_one_row
 from halfbyte.data.preprocessing import Preprocessing, image_layout, unknown_range
 from halfbyte.data.samples import Sample
 from halfbyte.data.sources import batches, read_samples
 from halfbyte.data.synthetic import dead_leaves, in_range, variation
 from halfbyte.errors import HalfbyteError
 from halfbyte.progress import Tracker
-from halfbyte.runtime import Feeds, Session
+from halfbyte.runtime import Session
 from halfbyte.storage import Budget, FeedShelf
 from halfbyte.workflows.conventions import measure_convention
 
@@ -47,6 +48,7 @@ class Origin(NamedTuple):
     name: str | int
     label: int | None
     classes: int | None
+    regression: bool
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Calibration:
 
     def labels(self, indices: Iterable[int], classes: int | None) -> np.ndarray | None:
         """Return these samples' labels, if they have any that suit a model with `classes`."""
-        _, labels, folders = zip(*(self.origins[index] for index in indices), strict=True)
+        _, labels, folders, _ = zip(*(self.origins[index] for index in indices), strict=True)
         if set(labels) == {None}:
             return None
         if None in labels:
@@ -104,15 +106,16 @@ def gather(
     count, labelled = wanted.fitted, wanted.labelled
     total = count + (wanted.held_out if eval_data is None else 0)
     stream: Iterator[Sample]
+    pictures = True
     if data is None:
         size = _synthetic_size(session, preprocessing)
         log.warning("No --data: calibrating on %d synthetic images.", count)
         stream = (Sample([x]) for x in itertools.islice(dead_leaves(*size, rng), total))
     else:
-        stream = read_samples(data, inputs, limit=total, seed=seed, labelled=labelled)
+        stream = read_samples(data, session, limit=total, seed=seed, labelled=labelled)
         first = next(stream)
-        stream = itertools.chain([first], stream)
-        if first.picture is not None and not preprocessing.knows_range(inputs[0]):
+        stream, pictures = itertools.chain([first], stream), first.picture is not None
+        if pictures and not preprocessing.knows_range(inputs[0]):
             trial = list(itertools.islice(stream, _TRIAL_PICTURES))
             preprocessing = measure_convention(session, trial, preprocessing)
             stream = itertools.chain(trial, stream)
@@ -121,11 +124,13 @@ def gather(
 
     def keep(source: Iterable[Sample], framing: Preprocessing) -> None:
         for sample in source:
-            samples.extend([sample.feeds(inputs, framing)])
-            origins.append(Origin(sample.name, sample.label, sample.classes))
+            samples.extend([session.completed(sample.feeds(inputs, framing))])
+            origins.append(Origin(sample.name, sample.label, sample.classes, sample.regression))
 
     framing = preprocessing if data is not None else preprocessing.unzoomed()
     keep(progress(stream, "Reading samples", total), framing)
+    session.run(samples[0])  # This raises if the model does not take the samples.
+    _check_variety(samples, pictures)
     order = rng.permutation(len(samples)).tolist()
     if eval_data is None:
         spare = max(len(order) - count, min(wanted.held_out, math.ceil(len(order) * wanted.share)))
@@ -134,28 +139,45 @@ def gather(
     else:
         limit = max(count, wanted.held_out)
         keep(
-            read_samples(eval_data, inputs, limit=limit, seed=seed, labelled=labelled),
+            read_samples(eval_data, session, limit=limit, seed=seed, labelled=labelled),
             preprocessing,
         )
         held_out, fitted = list(range(len(order), len(samples))), order
     real = len(fitted) if data is not None else 0
 
-    # Colour pictures may be mirrored and zoomed; a one-channel array may be a spectrogram.
+    # Only colour pictures may be mirrored and zoomed. Arrays may hold anything, as may grey ones.
+    photos = pictures and is_one_row(samples[0])
     values = sum(array.size for array in samples[0].values())
     count = min(count, -(-_TOPPED_UP_VALUES // values))  # Large pictures have positions enough.
-    if wanted.top_up and layout and layout[0] == 3 and 0 < real < count:
+    if wanted.top_up and photos and layout and layout[0] == 3 and 0 < real < count:
         start, name = len(samples), inputs[0].name
-        pictures = [samples[index][name] for index in fitted[: count // _VIEWS + 1]]
+        some = [samples[index][name] for index in fitted[: count // _VIEWS + 1]]
         copies = min(count - real, (_VIEWS - 1) * real)
         originals = (samples[i][name][0] for i in itertools.islice(itertools.cycle(fitted), copies))
         samples.extend({name: variation(x, layout[3], rng)[None]} for x in originals)
-        like = np.concatenate([x for x in pictures if x.shape == pictures[0].shape])
+        like = np.concatenate([x for x in some if x.shape == some[0].shape])
         height, width = like.shape[1:3] if layout[3] else like.shape[2:]
         made = dead_leaves(height, width, rng)
         missing = itertools.islice(made, count - real - copies)
         samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
         fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()
     return Calibration(samples, origins, fitted, held_out, real, preprocessing, budget)
+
+
+def _check_variety(samples: FeedShelf, pictures: bool) -> None:
+    """Ranges taken from blank or repeated samples clip real ones, and no check would show it."""
+    first = samples[0]
+    if len(samples) > 1:
+        others = (samples[index] for index in range(1, len(samples)))
+        if all(np.array_equal(x, first[name]) for other in others for name, x in other.items()):
+            raise HalfbyteError(
+                f"all {len(samples)} samples are the same once read; check how they were saved, "
+                "and give --data that varies as the model's input will"
+            )
+        return
+    # A picture of one colour has a value for each channel.
+    if all(len(np.unique(array)) <= (3 if pictures else 1) for array in first.values()):
+        raise HalfbyteError("the one sample is blank; give --data such as the model will meet")
 
 
 def _synthetic_size(session: Session, preprocessing: Preprocessing) -> tuple[int, int]:

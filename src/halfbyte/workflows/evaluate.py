@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from halfbyte.batching import Feeds, sample_count
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.data.sources import batches, read_samples
 from halfbyte.errors import HalfbyteError
 from halfbyte.memory import reusing_memory
 from halfbyte.metrics import Scores, Tally, class_count
 from halfbyte.progress import Tracker, untracked
-from halfbyte.runtime import Session, batch_length
 from halfbyte.storage import Budget
 from halfbyte.user_metric import MetricRecord, load_metric
 from halfbyte.workflows.calibration import MEMORY_BUDGET
 from halfbyte.workflows.settings import check_count
-from halfbyte.workflows.sources import check_data, open_model
+from halfbyte.workflows.sources import check_data, open_runner
 
 _BATCH_BYTES = 2 << 20
 
@@ -49,35 +49,40 @@ def evaluate(
     check_count("--seed", seed, 0)
     check_data(data)
     metric = load_metric(metric)
-    source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
-    session, preprocessing, judge = Session(source.proto, threads), source.preprocessing, None
+    given = Preprocessing(mean, std, resize, crop, bgr)
+    session, preprocessing, data = open_runner(model, given, data, threads)
+    judge = None
     if reference is not None:
-        other, data = open_model(reference, preprocessing, data)
-        judge, preprocessing = Session(other.proto, threads), other.preprocessing
+        judge, preprocessing, data = open_runner(reference, preprocessing, data, threads, session)
 
-    stream = read_samples(data, session.inputs, limit=samples, seed=seed, labelled=True)
+    def judged(feeds: Feeds) -> Feeds:  # The reference may name its inputs differently.
+        names = [spec.name for spec in judge.inputs] if judge else [*feeds]
+        if len(names) != len(feeds):
+            raise HalfbyteError("the two models have different inputs; check the reference")
+        return feeds if set(names) == set(feeds) else dict(zip(names, feeds.values(), strict=True))
+
+    stream = read_samples(data, session, limit=samples, seed=seed, labelled=True)
     first = next(stream)
-    trial = first.feeds(session.inputs, preprocessing)
+    trial = session.completed(first.feeds(session.inputs, preprocessing))
     classes = class_count(session.run(trial))
     labelled = bool(classes) and first.label is not None and first.classes in (None, classes)
     if not labelled and judge is None and metric is None:
         raise HalfbyteError(_nothing_to_score(classes, first.classes))
 
-    size = max(1, min(64, _BATCH_BYTES // sum(array.nbytes for array in trial.values())))
-    tally, record = Tally(), MetricRecord(Budget(MEMORY_BUDGET))
+    size = 1
+    if session.batches(trial) and (judge is None or judge.batches(judged(trial))):
+        size = max(1, min(64, _BATCH_BYTES // sum(array.nbytes for array in trial.values())))
+    tally, record = Tally(session.selected), MetricRecord(Budget(MEMORY_BUDGET))
     tracked = progress(itertools.chain([first], stream), "Scoring", first.total)
     fed, labels = itertools.tee(tracked)
-    for feeds in batches((sample.feeds(session.inputs, preprocessing) for sample in fed), size):
-        count = batch_length(feeds)
+    ready = (session.completed(sample.feeds(session.inputs, preprocessing)) for sample in fed)
+    for feeds in batches(ready, size):
+        count = sample_count(feeds, size)
         batch = list(itertools.islice(labels, count))
         truth = [sample.label for sample in batch]
         if labelled and None in truth:
             raise HalfbyteError("only some samples have labels; label all of them or none")
-        # The reference may name its inputs differently.
-        wanted = None
-        if judge:
-            names = (spec.name for spec in judge.inputs)
-            wanted = judge.run(dict(zip(names, feeds.values(), strict=False)))
+        wanted = judge.run(judged(feeds)) if judge else None
         outputs = session.run(feeds)
         tally.add(count, outputs, wanted, np.array(truth) if labelled else None)
         if metric:

@@ -6,6 +6,7 @@ import time as clock
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import onnx
 
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.errors import HalfbyteError, needs_extra
-from halfbyte.files import PathLike, check_output, write_atomically
+from halfbyte.files import PathLike, check_output
 from halfbyte.format.foreign import read_foreign
 from halfbyte.format.reader import is_unpacked
 from halfbyte.memory import reusing_memory
@@ -28,9 +29,9 @@ from halfbyte.workflows.evolving.cluster import connected
 from halfbyte.workflows.evolving.plan import Plan
 from halfbyte.workflows.evolving.state import Checkpoint, State, fingerprint
 from halfbyte.workflows.exam import Exam, Grade
-from halfbyte.workflows.invocation import prepare_report
+from halfbyte.workflows.invocation import prepare_report, write_report
 from halfbyte.workflows.settings import check_amount, check_count
-from halfbyte.workflows.sources import check_data, data_files, open_model
+from halfbyte.workflows.sources import check_data, input_files, open_model
 
 _LEAST_HELD_BACK = 4
 
@@ -84,11 +85,11 @@ def evolve(
     if data is None:
         raise HalfbyteError("evolution needs real samples; give --data")
     check_data(data)
-    metric = load_metric(metric)
+    metric, named = load_metric(metric), metric
     source = open_model(model, Preprocessing(mean, std, resize, crop, bgr))[0]
     _check_start(source.proto)
     original, data = open_model(reference, source.preprocessing, data)
-    sources = (*source.files, *original.files, *data_files(data))
+    sources = (*source.files, *original.files, *input_files(data, metric=named))
     command = prepare_report(report, sources, evolve, given)
     if checkpoint is not None:
         check_output(checkpoint, sources)
@@ -111,7 +112,7 @@ def evolve(
         from halfbyte.graph.device import torch_settings
         from halfbyte.workflows.evolving.coach import Coach
         from halfbyte.workflows.evolving.run import Run
-        from halfbyte.workflows.verification import write_checked
+        from halfbyte.workflows.verification import check_conversion, write_checked
 
     content = source.proto.SerializeToString()
     checks: dict[str, Any] = {}
@@ -119,6 +120,7 @@ def evolve(
     with torch_settings(device, threads) as place, cluster as connection:
         coach = Coach.of(source.proto, original.proto, calibration, place, seed, progress)
         job, run = coach.job, Run(coach, plan, judge, metric, connection, report is not None)
+        check_conversion(job, judge, original.module)
         before, saved = run.judge.sit(start), None
         if checkpoint is not None:
             # A metric may close over values that its text does not show, but its results do.
@@ -136,7 +138,8 @@ def evolve(
                 raise drop.refusal(max_drop, "at these widths")
         kind = "held-back samples" if run.guarded else "fitted samples"
         if gained:
-            content, checks = write_checked(coach.network(state.layers), job, judge, kind)
+            evolved = coach.network(state.layers)
+            content, checks = write_checked(evolved, job, judge, original.module, kind)
         findings = checks | {
             "gained": gained,
             "stopped": stopped,
@@ -152,7 +155,8 @@ def evolve(
             from halfbyte.workflows.reporting import model_page
 
             names = {name: layer.name for name, layer in coach.pairs.items()}
-            write_atomically(report, model_page(result, job, judge, metric, kind, command, names))
+            page = partial(model_page, result, job, judge, metric, kind, command, names)
+            findings.update(write_report(report, page))
     return result
 
 

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from halfbyte.batching import fill_batch, sample_count
 from halfbyte.errors import HalfbyteError
 from halfbyte.metrics import (
+    Signal,
     are_probabilities,
     check_labels,
     choices,
     class_count,
     decibels,
     divergences,
-    output_sums,
     sample_errors,
-    signal_power,
 )
-from halfbyte.runtime import Session, batch_length, fill_batch
+from halfbyte.runtime import Runner
 from halfbyte.storage import Budget, FeedShelf
 from halfbyte.user_metric import Metric, MetricInputs, by_sample
 from halfbyte.workflows.calibration import Calibration
@@ -49,6 +49,7 @@ class Key:
     right: list[np.ndarray] | None
     probabilities: bool
     powers: list[float]
+    selected: Sequence[bool]
     keeps_outputs: bool
 
     def for_batches(self, chosen: slice) -> "Key":
@@ -67,7 +68,8 @@ class Key:
             distance = divergences(wanted[0], got[0], self.probabilities)
             points = 100.0 * (choices(got) == self.right[batch])
         else:
-            scored = [part for part in zip(got, wanted, self.powers, strict=True) if part[2]]
+            parts = zip(got, wanted, self.powers, self.selected, strict=True)
+            scored = [part for part in parts if part[2]]
             distance = sum((_noise(*part, count) for part in scored), np.zeros(count))
             distance /= max(len(scored), 1)
             points = -100 * distance
@@ -75,9 +77,11 @@ class Key:
         return Marks(np.nan_to_num(distance, nan=1e9, posinf=1e9), points, kept)
 
 
-def _noise(got: np.ndarray, wanted: np.ndarray, power: float, count: int) -> np.ndarray:
+def _noise(
+    got: np.ndarray, wanted: np.ndarray, power: float, selected: bool, count: int
+) -> np.ndarray:
     """Return each sample's squared error as a share of the output's variance."""
-    return sample_errors(got, wanted, count) * count / (power * max(wanted.size, 1))
+    return sample_errors(got, wanted, count, selected) * count / (power * max(wanted.size, 1))
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ class Exam:
         self,
         calibration: Calibration,
         indices: Sequence[int],
-        reference: Session,
+        reference: Runner,
         size: int,
         fixed: bool,
         metric: Metric | None = None,
@@ -138,13 +142,14 @@ class Exam:
     ) -> None:
         self._metric, self.samples = metric, len(indices)
         self.batches, answers = FeedShelf(calibration.budget), FeedShelf(calibration.budget)
-        counts, sums, probabilities, guesses = [], np.zeros(1), True, []
+        counts, probabilities, guesses = [], True, []
+        signals = [Signal()] * len(reference.selected)
         for feeds in calibration.batches(indices, size):
             outputs = reference.run(feeds)
-            counts.append(batch_length(feeds))
+            counts.append(sample_count(feeds, size))
             self.batches.extend([fill_batch(feeds, size) if fixed else feeds])
             answers.extend([{str(k): y for k, y in enumerate(outputs)}])
-            sums = sums + np.array([output_sums(y) for y in outputs])
+            signals = [x + Signal.of(y) for x, y in zip(signals, outputs, strict=True)]
             if classes := class_count(outputs, counts[-1]):
                 probabilities &= are_probabilities(outputs[0])
                 guesses.append(choices(outputs))
@@ -158,8 +163,10 @@ class Exam:
             "metric" if metric else "noise" if not classes else
             "agreement" if labels is None else "top-1"
         )  # fmt: skip
-        powers = [signal_power(*row) for row in np.atleast_2d(sums)]
-        self.key = Key(answers, counts, size, right, probabilities, powers, metric is not None)
+        powers, kept = [signal.power for signal in signals], metric is not None
+        self.key = Key(
+            answers, counts, size, right, probabilities, powers, reference.selected, kept
+        )
         self._calibration, self._indices, self._labels = calibration, list(indices), labels
 
     @property
@@ -195,7 +202,7 @@ class Exam:
         score = self._inputs.score(self._metric, flat) if self._metric else marks.points.mean()
         return Grade(float(score), marks)
 
-    def sit(self, session: Session) -> Grade:
+    def sit(self, session: Runner) -> Grade:
         """Grade a whole model."""
         feeds = self.batches
         return self.grade([self.key.mark(b, session.run(feeds[b])) for b in range(len(feeds))])

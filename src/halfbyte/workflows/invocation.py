@@ -1,5 +1,6 @@
 """Check `--report` before any long work, and record how the verb was called."""
 
+import logging
 import os
 import reprlib
 import shlex
@@ -9,11 +10,13 @@ from importlib import import_module
 from inspect import signature
 from typing import Any
 
-from halfbyte.errors import needs_extra
-from halfbyte.files import PathLike, check_output
+from halfbyte.errors import brief, needs_extra
+from halfbyte.files import PathLike, check_output, write_atomically
 
 # The command's arguments, while the command line runs a verb.
 ARGUMENTS: ContextVar[list[str] | None] = ContextVar("arguments", default=None)
+
+log = logging.getLogger("halfbyte")
 
 
 def prepare_report(
@@ -35,6 +38,16 @@ def prepare_report(
         name for name, x in parameters if name != "progress" and not _same(given[name], x.default)
     )
     return f"halfbyte.{verb.__name__}({', '.join(f'{x}={_shown(given[x])}' for x in changed)})"
+
+
+def write_report(path: PathLike, page: Callable[[], bytes]) -> dict[str, str]:
+    """Return the finding `report_error` if this fails: the finished work must not be lost to it."""
+    try:
+        write_atomically(path, page())
+    except (Exception, KeyboardInterrupt) as error:
+        log.warning("The report was not written: %s", brief(error))
+        return {"report_error": brief(error)}
+    return {}
 
 
 def _same(value: Any, default: Any) -> bool:

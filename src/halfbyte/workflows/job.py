@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfbyte.batching import Feeds, fill_batch
 from halfbyte.format.records import ActivationGrid
 from halfbyte.graph.executor import as_tensor
 from halfbyte.graph.layers import Layer
@@ -17,7 +18,7 @@ from halfbyte.graph.placement import Point, place_for_integer_kernels
 from halfbyte.graph.recording import grid_record
 from halfbyte.grid import Grid
 from halfbyte.progress import Tracker
-from halfbyte.runtime import Feeds, Session, fill_batch
+from halfbyte.runtime import Session
 from halfbyte.user_metric import Metric
 from halfbyte.workflows.calibration import Calibration
 from halfbyte.workflows.exam import Exam

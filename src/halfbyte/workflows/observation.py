@@ -9,13 +9,13 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
+from halfbyte.batching import sample_count
 from halfbyte.errors import HalfbyteError
 from halfbyte.format.nodes import name_of
 from halfbyte.graph.executor import Executor
 from halfbyte.graph.layers import Layer, as_rows
 from halfbyte.methods.ranges import Summary, lifted
 from halfbyte.methods.sensitivity import coherent_energy, probe_loss
-from halfbyte.runtime import batch_length
 from halfbyte.storage import Shelf
 from halfbyte.workflows.job import Job
 
@@ -84,13 +84,13 @@ def _observe(
     wanted = job.network.steady_outputs(also_selected=True)
     for feeds in job.progress(job.batches(), "Running the float model", job.batch_count):
         probing = bool(target_rows) and seen < _PROBED_SAMPLES
-        observer.start_batch(batch_length(feeds), probing)
+        observer.start_batch(sample_count(feeds, job.network.batch), probing)
         with torch.set_grad_enabled(probing):
             inputs = {name: observer.see(name, x) for name, x in job.network.tensors(feeds).items()}
             outputs = executor.run(inputs, wanted, observer.see)
             if probing:
                 observer.probe(outputs.values())
-        seen += batch_length(feeds)
+        seen += sample_count(feeds, job.network.batch)
     return observer.result()
 
 

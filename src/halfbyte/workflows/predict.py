@@ -8,27 +8,35 @@ from typing import Any
 
 import numpy as np
 
+from halfbyte.batching import Feeds
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import read_samples
 from halfbyte.engine.session import Engine
 from halfbyte.errors import HalfbyteError
 from halfbyte.metrics import are_probabilities, class_count, log_chances
-from halfbyte.runtime import fill_batch
+from halfbyte.runtime import Runner
 from halfbyte.user_metric import by_sample, columns
 
 Prediction = tuple[str, list[np.ndarray]]
 
 
+class _EngineRunner(Runner):
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.inputs = engine, engine.inputs
+
+    def call(self, feeds: Feeds) -> list[np.ndarray]:
+        return [np.atleast_1d(output) for output in self._engine.run(None, feeds)]
+
+
 def predict(engine: Engine, paths: Sequence[Path], given: Preprocessing) -> Iterator[Prediction]:
     """Yield each sample's name and outputs, without a batch axis."""
     preprocessing = given.over(Preprocessing(**engine.notes.get("preprocessing", {})))
-    size = engine.inputs[0].shape[0] or 1
+    runner = _EngineRunner(engine)
     for path in paths:
-        for sample in read_samples(path, engine.inputs):
-            feeds = fill_batch(sample.feeds(engine.inputs, preprocessing), size)
-            outputs = list(map(np.atleast_1d, engine.run(None, feeds)))
+        for sample in read_samples(path, runner):
+            outputs = runner.run(runner.completed(sample.feeds(engine.inputs, preprocessing)))
             name = sample.name if isinstance(sample.name, str) else f"{path}[{sample.name}]"
-            yield name, by_sample(outputs, size)[0]
+            yield name, by_sample(outputs, 1)[0]
 
 
 def top_classes(name: str, outputs: list[np.ndarray], count: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.errors import CollapseError, HalfbyteError, needs_extra
-from halfbyte.files import PathLike, write_atomically
+from halfbyte.files import PathLike
 from halfbyte.format.records import Quantization
 from halfbyte.memory import reusing_memory
 from halfbyte.model import QuantizedModel
@@ -15,9 +15,9 @@ from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
 from halfbyte.user_metric import load_metric
 from halfbyte.workflows.calibration import Wanted, gather
-from halfbyte.workflows.invocation import prepare_report
+from halfbyte.workflows.invocation import prepare_report, write_report
 from halfbyte.workflows.settings import Settings, check_amount, check_count
-from halfbyte.workflows.sources import check_data, data_files, open_model
+from halfbyte.workflows.sources import check_data, input_files, open_model
 
 # A drop is measured on up to this many samples, or this share of too few.
 _DROP_SAMPLES = 1024
@@ -72,16 +72,15 @@ def quantize(
     if metric is not None and max_drop is None and report is None:
         raise HalfbyteError("--metric serves --max-drop and --report; add one, or use evaluate")
     check_data(data, eval_data)
-    metric = load_metric(metric)
+    metric, named = load_metric(metric), metric
     source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
-    sources = (*source.files, *data_files(data, eval_data))
+    sources = (*source.files, *input_files(data, eval_data, metric=named))
     command = prepare_report(report, sources, quantize, given)
     reference = Session(source.proto, threads)
     wanted = Wanted(samples, top_up=method == "auto", labelled=report is not None)
     if max_drop is not None:
         wanted = replace(wanted, held_out=_DROP_SAMPLES, share=_DROP_SHARE, labelled=True)
     calibration = gather(reference, data, eval_data, source.preprocessing, wanted, seed, progress)
-    reference.run(calibration.samples[0])
     overlap = bool(set(calibration.held_out) & set(calibration.fitted))
     if max_drop is not None and overlap:
         raise HalfbyteError("--max-drop needs samples to measure on; give more, or --eval-data")
@@ -91,7 +90,7 @@ def quantize(
         from halfbyte.graph.network import Network
         from halfbyte.workflows.budget import within_drop
         from halfbyte.workflows.job import Job
-        from halfbyte.workflows.verification import write_checked
+        from halfbyte.workflows.verification import check_conversion, write_checked
 
     findings: dict[str, Any] = {}
     observed: dict[object, Any] | None = None if max_drop is None else {}
@@ -103,6 +102,7 @@ def quantize(
             return Job(network, calibration, settings, progress, observed)
 
         job = new_job(settings)
+        check_conversion(job, reference, source.module)
         result: Quantization
         if max_drop is None:
             result = recipe.run(job)
@@ -121,18 +121,23 @@ def quantize(
         kind = "synthetic images" if data is None and eval_data is None else "samples"
         checked_on = "fitted samples" if overlap else f"held-out {kind}"
         most = None if max_drop is None else _CHECKED_BESIDE_DROP
-        content, checks = write_checked(result, job, reference, checked_on, most)
+        content, checks = write_checked(result, job, reference, source.module, checked_on, most)
         quantized = QuantizedModel(content, sources, findings | checks)
         if report is not None:  # Also of a collapsed model: it shows where the trouble is.
             from halfbyte.workflows.reporting import model_page
 
-            page = model_page(quantized, new_job(settings), reference, metric, checked_on, command)
-            write_atomically(report, page)
+            def page() -> bytes:
+                untouched = new_job(settings)
+                return model_page(quantized, untouched, reference, metric, checked_on, command)
+
+            quantized.findings.update(write_report(report, page))
 
     if quantized.notes["collapsed"] and not allow_collapse:
+        where = f" at {checks['collapsed_at']}" if len(reference.selected) > 1 else ""
         raise CollapseError(
-            f"the quantized model has collapsed (signal-to-noise {quantized.distance.snr_db:.1f} "
-            "dB); use more bits, --method auto or real --data, or pass --allow-collapse to keep it",
+            f"the quantized model has collapsed{where} (signal-to-noise "
+            f"{quantized.distance.snr_db:.1f} dB); use more bits, --method auto or real --data, or "
+            "pass --allow-collapse to keep it",
             quantized,
         )
     return quantized

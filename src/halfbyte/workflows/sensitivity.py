@@ -5,16 +5,16 @@ from typing import Any
 
 from halfbyte.data.preprocessing import Levels, Preprocessing, Size
 from halfbyte.errors import HalfbyteError, needs_extra
-from halfbyte.files import PathLike, write_atomically
+from halfbyte.files import PathLike
 from halfbyte.memory import reusing_memory
 from halfbyte.progress import Tracker, untracked
 from halfbyte.runtime import Session
 from halfbyte.user_metric import load_metric
 from halfbyte.workflows.calibration import Wanted, gather
 from halfbyte.workflows.exam import LayerSensitivity
-from halfbyte.workflows.invocation import prepare_report
+from halfbyte.workflows.invocation import prepare_report, write_report
 from halfbyte.workflows.settings import Settings, check_count
-from halfbyte.workflows.sources import check_data, data_files, open_model
+from halfbyte.workflows.sources import check_data, input_files, open_model
 
 
 @dataclass(frozen=True)
@@ -60,28 +60,30 @@ def sensitivity(
     if data is None:
         raise HalfbyteError("sensitivity is measured on real samples; give --data")
     check_data(data)
-    metric = load_metric(metric)
+    metric, named = load_metric(metric), metric
     source, data = open_model(model, Preprocessing(mean, std, resize, crop, bgr), data)
-    command = prepare_report(report, (*source.files, *data_files(data)), sensitivity, given)
+    sources = (*source.files, *input_files(data, metric=named))
+    command = prepare_report(report, sources, sensitivity, given)
     reference = Session(source.proto, threads)
     wanted = Wanted(samples, held_out=0, labelled=True)
     calibration = gather(reference, data, None, source.preprocessing, wanted, seed, progress)
-    reference.run(calibration.samples[0])
 
     with needs_extra():
         from halfbyte.graph.device import torch_settings
         from halfbyte.graph.network import Network
         from halfbyte.workflows.job import Job
         from halfbyte.workflows.ranking import ranked_layers
+        from halfbyte.workflows.verification import check_conversion
 
     with torch_settings(device, threads) as place:
         job = Job(
             Network(source.proto, calibration.samples[0], place), calibration, settings, progress
         )
+        check_conversion(job, reference, source.module)
         exam = job.exam(calibration.fitted, reference, metric)
         layers = ranked_layers(job, exam, dict.fromkeys(job.widths, weights), activations)
     if report is not None:
         from halfbyte.workflows.reporting import sensitivity_page
 
-        write_atomically(report, sensitivity_page(layers, exam, command))
+        write_report(report, lambda: sensitivity_page(layers, exam, command))
     return Sensitivity(exam.measure, exam.criterion, exam.samples, exam.reference.score, layers)

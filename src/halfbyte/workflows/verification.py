@@ -1,14 +1,15 @@
-"""Run the written file in ONNX Runtime, and compare it with the simulation and with float."""
+"""Compare the tidied graph, and then the written file, with the user's own model."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
+from halfbyte.batching import Feeds, Run, sample_count
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.floats import float_reasons
 from halfbyte.format.metadata import NOTES_KEY, encode_notes
@@ -17,20 +18,92 @@ from halfbyte.format.pieces import cut
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.graph.simulation import Simulation
-from halfbyte.metrics import Scores, Tally, class_count
-from halfbyte.runtime import Feeds, Session, batch_length, fill_batch
+from halfbyte.metrics import Scores, Signal, Tally, decibels, sample_errors
+from halfbyte.runtime import Runner, Session
 from halfbyte.timing import median_milliseconds
+from halfbyte.workflows.collapse import CHANCE_STEPS, CollapseCheck, is_whole
 from halfbyte.workflows.job import Job
 
+_CONVERSION_SAMPLES = 4
 _SIMULATED_SAMPLES = 8
-# A model has collapsed when its error holds this share of the float outputs' variance.
-_COLLAPSED_SHARE = 0.5
+_VERDICT_SAMPLES = 32
+# Float arithmetic in another order, or in float16, stays far below these shares of an output's
+# variance and of its mean square.
+_CONVERSION_SHARE = 1e-3
+_ROUNDING_SHARES = {"float16": 1e-5, "float32": 1e-9}
 _TIMING_SECONDS = 0.5
 _MOST_ROUNDS = 50
 
 
+def check_conversion(job: Job, reference: Session, module: Runner | None) -> None:
+    """Raise unless the graph that is about to be quantized computes what the user's model does."""
+    first, *others = job.calibration.fitted_originals[:_CONVERSION_SAMPLES]
+    # The first goes alone, to try two batch lengths, and to show a module that keeps a state.
+    feeds = [*job.batches([first]), *(job.batches(others) if others else ())]
+    exported = [reference.run(batch) for batch in feeds]
+    if module is not None:
+        wanted = [module.run(batch) for batch in feeds]
+        again = [module.run(batch) for batch in feeds] if reference.is_random else None
+        if gap := _gap(job, exported, wanted, reference.selected, again):
+            raise HalfbyteError(
+                f"the module's export to ONNX does not compute what it does ({gap}); look for "
+                "state that it keeps between calls, work outside torch, or an unusual option"
+            )
+    if gap := _gap(job, [job.network.run(batch) for batch in feeds], exported, reference.selected):
+        raise HalfbyteError(
+            f"halfbyte reads an operator of this model otherwise than ONNX Runtime does ({gap}); "
+            "export it at a newer opset, and please report this"
+        )
+
+
+def _gap(
+    job: Job,
+    got: Sequence[Sequence[np.ndarray]],
+    wanted: Sequence[Sequence[np.ndarray]],
+    selected: Sequence[bool],
+    again: Sequence[Sequence[np.ndarray]] | None = None,
+) -> str | None:
+    """Describe the first output that differs by more than rounding, or than two random draws."""
+    if len(got[0]) != len(wanted[0]):
+        return "the number of outputs differs"
+    for index, name in enumerate(job.network.outputs):
+        signals, allowed = [], []
+        for batch, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
+            a, b, is_list = ours[index], theirs[index], selected[index]
+            if a.ndim != b.ndim or (a.shape != b.shape and not is_list):
+                return f"output {name} has shape {list(a.shape)}, not {list(b.shape)}"
+            signals.append(signal := Signal.of(b, float(sample_errors(a, b, 1, is_list).sum())))
+            drawn = 8 * sample_errors(again[batch][index], b, 1, is_list).sum() if again else 0
+            share = _ROUNDING_SHARES.get(b.dtype.name, _ROUNDING_SHARES["float32"])
+            rounding = share * signal.energy + CHANCE_STEPS * is_whole(b)
+            allowed.append(_CONVERSION_SHARE * signal.size * signal.power + rounding + drawn)
+        total = sum(signals, Signal())
+        if selected[index]:  # A tie may reorder the choices of one batch, but hardly of all.
+            differs = all(x.noise > most for x, most in zip(signals, allowed, strict=True))
+        else:
+            differs = total.noise > max(sum(allowed), _CONVERSION_SHARE * total.size * total.power)
+        if differs:
+            return f"output {name} has a signal-to-noise of {decibels(total.noise_share):.0f} dB"
+    return None
+
+
+@dataclass(frozen=True)
+class _Compared:
+    """Three ways to compute the same `values`: the file, the user's model and the simulation."""
+
+    values: list[ir.Value]
+    file: Run
+    original: Run
+    simulated: Quantization
+
+
 def write_checked(
-    result: Quantization, job: Job, reference: Session, checked_on: str, most: int | None = None
+    result: Quantization,
+    job: Job,
+    reference: Session,
+    module: Runner | None,
+    checked_on: str,
+    most: int | None = None,
 ) -> tuple[bytes, dict[str, Any]]:
     """Return the file, with its distance from float on up to `most` samples noted, and findings."""
     written, indices = write(result), job.calibration.judged
@@ -42,82 +115,113 @@ def write_checked(
             f"the quantized model fails ONNX's checker: {brief(error)}; if the float model passes "
             "it, please report this"
         ) from error
-    session, compared = Session(written, job.threads), result
+    session = Session(written, job.threads)
     findings: dict[str, Any] = {
         "milliseconds": latencies(reference, session, job.calibration.samples[indices[0]]),
         "left_float": float_reasons(result, {layer.name for layer in job.network.layers}),
     }
-    if (names := job.network.steady_outputs()) != job.network.outputs:
-        inputs = {spec.name: (spec.dtype, spec.shape) for spec in reference.inputs}
-        reference = Session(write(cut(Quantization(job.network.model), inputs, names)), job.threads)
-        compared = cut(result, inputs, _same_values(names, job, result))
-        session, checked_on = (
-            Session(write(compared), job.threads),
-            f"{checked_on}, before selection",
-        )
-    batches = job.progress(job.calibration.batches(indices, job.network.batch), "Checking the file")
-    distance, collapsed = _verify(
-        session, reference, Simulation(compared, job.network.device), batches, job
-    )
+    # Random draws agree only within ONNX Runtime.
+    original = reference if module is None or reference.is_random else module
+    compared = _Compared(list(job.network.graph.outputs), session.run, original.run, result)
+    if job.network.steady_outputs() != job.network.outputs:
+        compared = _before_selection(compared, job, reference)
+        checked_on = f"{checked_on}, before selection"
+    distance, collapsed = _verify(compared, job, indices)
+    if collapsed is not None:
+        value = compared.values[collapsed]
+        findings["collapsed_at"] = value.name if value.is_graph_output() else "a last layer"
     notes = result.notes | {
         "preprocessing": job.calibration.preprocessing.to_json(),
         "checked_on": checked_on,
         "distance": {k: round(v, 5) for k, v in asdict(distance).items() if v is not None},
-        "collapsed": collapsed,
+        "collapsed": collapsed is not None,
     }
     next(e for e in written.metadata_props if e.key == NOTES_KEY).value = encode_notes(notes)
     return written.SerializeToString(), findings
 
 
-def _same_values(names: Sequence[str], job: Job, result: Quantization) -> list[str]:
-    """Find layers' outputs in a graph that was read from a file, where only layers keep names."""
-    layers = {name_of(after_clamp(layer.output)): layer.name for layer in job.network.layers}
-    nodes = {name_of(node): node for node in result.model.graph}
-    return [name_of(after_clamp(nodes[layers[name]].outputs[0])) for name in names]
+def _before_selection(whole: _Compared, job: Job, reference: Session) -> _Compared:
+    """Compare the last layers before a selection in place of the outputs that follow it."""
+    network, names = job.network, job.network.steady_outputs()
+    inputs = {spec.name: (spec.dtype, spec.shape) for spec in reference.inputs}
+    # In a graph that was read from a file, only layers and outputs keep their names.
+    layers = {name_of(after_clamp(layer.output)): layer.name for layer in network.layers}
+    nodes = {name_of(node): node for node in whole.simulated.model.graph}
+    own = [
+        name if name in network.outputs else name_of(after_clamp(nodes[layers[name]].outputs[0]))
+        for name in names
+    ]
+    piece = cut(whole.simulated, inputs, own)
+
+    def spliced(run: Run, inner: Quantization) -> Run:
+        session = Session(write(inner), job.threads)
+
+        def both(feeds: Feeds) -> list[np.ndarray]:
+            kept = set(names) & set(network.outputs)
+            real = dict(zip(network.outputs, run(feeds), strict=True)) if kept else {}
+            return [real.get(x, y) for x, y in zip(names, session.run(feeds), strict=True)]
+
+        return both
+
+    values = ir.convenience.create_value_mapping(network.graph)
+    return _Compared(
+        [values[name] for name in names],
+        spliced(whole.file, piece),
+        spliced(whole.original, cut(Quantization(network.model), inputs, names)),
+        piece,
+    )
 
 
 def latencies(reference: Session, session: Session, sample: Feeds) -> dict[str, float]:
     """Return the median milliseconds of each on one sample."""
-    calls = [partial(model.run, sample) for model in (reference, session)]
+    calls = [model.timed(sample) for model in (reference, session)]
     first = sum(median_milliseconds(calls, 1))
     rounds = min(math.ceil(1e3 * _TIMING_SECONDS / first), _MOST_ROUNDS)
     return dict(zip(("float", "quantized"), median_milliseconds(calls, rounds), strict=True))
 
 
-def _verify(
-    session: Session,
-    reference: Session,
-    simulation: Simulation,
-    held_out: Iterable[Feeds],
-    job: Job,
-) -> tuple[Scores, bool]:
-    """Return the file's distance from float, and whether it has collapsed."""
-    distance, centred, expected, mismatch = (Tally() for _ in range(4))
-    simulated_count = 0
-    for feeds in held_out:
-        count, got, wanted = batch_length(feeds), session.run(feeds), reference.run(feeds)
+def _verify(compared: _Compared, job: Job, indices: list[int]) -> tuple[Scores, int | None]:
+    """Return the file's distance from float, and the number of a value that has collapsed."""
+    calibration, size = job.calibration, job.network.batch
+    origin = calibration.origins[indices[0]]
+    classifier = True if origin.label is not None else False if origin.regression else None
+    distance, check = Tally(), CollapseCheck(compared.values, classifier)
+    for feeds in job.progress(calibration.batches(indices, size), "Checking the file"):
+        count, got, wanted = (
+            sample_count(feeds, size),
+            compared.file(feeds),
+            compared.original(feeds),
+        )
         distance.add(count, got, wanted)
-        if class_count(wanted, count):  # A shift of all scores changes no class.
-            ours, theirs = ([y - y.mean(1, keepdims=True)] for (y,) in (got, wanted))
-            centred.add(count, ours, theirs)
-        if simulated_count < _SIMULATED_SAMPLES:
-            feeds = fill_batch(feeds, job.network.fixed_batch or min(count, _SIMULATED_SAMPLES))
-            if batch_length(feeds) != count:
-                got, wanted = session.run(feeds), reference.run(feeds)
-            simulated = list(map(np.atleast_1d, simulation.run(feeds)))
-            expected.add(count, simulated, wanted)
-            mismatch.add(count, got, simulated)
-            simulated_count += count
-    shares = distance.noise_shares() + centred.noise_shares()
-    collapsed = min(shares, default=0) > _COLLAPSED_SHARE
+        check.add(count, got, wanted, held_out=True)
+    if check.collapsed() is not None or check.has_whole_numbers:  # Few samples may mislead.
+        spare = sorted(set(calibration.fitted_originals) - set(indices))
+        for feeds in calibration.batches(spare[: max(_VERDICT_SAMPLES - len(indices), 0)], size):
+            got, wanted = compared.file(feeds), compared.original(feeds)
+            check.add(sample_count(feeds, size), got, wanted, held_out=False)
+    if (collapsed := check.collapsed()) is None:
+        _check_simulation(compared, job, indices[:_SIMULATED_SAMPLES])
+    return distance.scores(), collapsed
+
+
+def _check_simulation(compared: _Compared, job: Job, indices: list[int]) -> None:
+    expected, mismatch = Tally(), Tally()
+    simulation = Simulation(compared.simulated, job.network.device)
+    for feeds in job.batches(indices):
+        count, simulated = sample_count(feeds, job.network.batch), simulation.run(feeds)
+        simulated = [np.atleast_1d(output) for output in simulated]
+        expected.add(count, simulated, compared.original(feeds))
+        mismatch.add(count, compared.file(feeds), simulated)
+        if job.network.is_random:  # The simulation draws the same numbers only the first time.
+            break
     # One tie that falls the other way changes later roundings, so the two may differ by as much as
     # two independent draws of the rounding noise. Beyond that, the file is wrong.
-    pairs = zip(mismatch.noise_shares(), expected.noise_shares(), strict=False)
-    if not collapsed and any(gap > 4 * noise + 1e-4 for gap, noise in pairs):
-        saturates = any(x.codes.max() > 64 for x in simulation.quantization.layers.values())
-        remedy = "drop --full-range, which needs VNNI" if saturates else "please report this"
-        raise HalfbyteError(
-            "ONNX Runtime's result for the quantized model differs from the simulated one "
-            f"(signal-to-noise {mismatch.scores().snr_db:.0f} dB); {remedy}"
-        )
-    return distance.scores(), collapsed
+    for index, gap in mismatch.signals.items():
+        most = 4 * expected.signals[index].noise + 1e-4 * gap.size * gap.power
+        if gap.noise > most + CHANCE_STEPS * is_whole(simulated[index]):
+            saturates = any(x.codes.max() > 64 for x in compared.simulated.layers.values())
+            remedy = "drop --full-range, which needs VNNI" if saturates else "please report this"
+            raise HalfbyteError(
+                "ONNX Runtime's result for the quantized model differs from the simulated one "
+                f"(signal-to-noise {decibels(gap.noise_share):.0f} dB); {remedy}"
+            )
