@@ -1,21 +1,27 @@
 """From a picture to a model's input."""
 
-import warnings
+import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte.data.pictures import open_image
+from halfbyte.errors import HalfbyteError
 from halfbyte.runtime import Input
+
+__all__ = ["Levels", "Preprocessing", "Size", "image_layout", "open_image", "unknown_range"]
 
 Size = int | Sequence[int]
 Levels = float | Sequence[float]
 
 MAX_SIDE = 16384
+
+log = logging.getLogger("halfbyte")
 
 
 def image_layout(spec: Input) -> tuple[int, int | None, int | None, bool] | None:
@@ -47,7 +53,7 @@ class Preprocessing:
     def __post_init__(self) -> None:
         for name in ("mean", "std", "resize", "crop"):
             if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, tuple(np.ravel(value).tolist()))
+                object.__setattr__(self, name, _numbers(name, value))
         for name, levels in (("mean", self.mean), ("std", self.std)):
             if levels is not None and (
                 np.size(levels) not in (1, 3) or not np.all(np.abs(levels) <= 1)
@@ -56,13 +62,22 @@ class Preprocessing:
                     f"--{name} takes one or three numbers for pixels in 0..1; divide values for "
                     "0..255 by 255, as in 127.5/255"
                 )
-        if self.std is not None and np.min(self.std) <= 0:
+        if self.std is not None and np.min(self.std) < np.finfo(np.float32).tiny:
             raise HalfbyteError("--std must be above 0; use 1 for pixels in 0..1")
         for name, size in (("resize", self.resize), ("crop", self.crop)):
             if size is not None and not (
                 np.size(size) <= 2 and 0 < np.min(size) <= np.max(size) <= MAX_SIDE
             ):
                 raise HalfbyteError(f"--{name} takes SIZE or HEIGHT,WIDTH from 1 to {MAX_SIDE}")
+        if not isinstance(self.bgr, int | np.bool_ | None):
+            raise HalfbyteError(f"bgr cannot be {self.bgr!r}; give True or False")
+        if self.bgr is not None:
+            object.__setattr__(self, "bgr", bool(self.bgr))
+        methods = [method.name.lower() for method in Image.Resampling]
+        if self.interpolation is not None and str(self.interpolation).lower() not in methods:
+            raise HalfbyteError(
+                f"there is no interpolation {self.interpolation!r}; use {', '.join(methods)}"
+            )
 
     @classmethod
     def from_hub(cls, config: Mapping[str, Any]) -> Self:
@@ -102,21 +117,37 @@ class Preprocessing:
     def apply(self, image: Image.Image, spec: Input) -> np.ndarray:
         """Return one sample, without a batch axis."""
         channels, _, _, channels_last = _layout(spec)
-        if image.mode.startswith("I"):  # Pillow clips 16-bit grey where it should scale.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        image = image.convert("RGBA") if image.mode == "P" else image
-        image = self._framed(image.convert("RGB" if channels == 3 else "L"), self.size(spec))
-        pixels = np.atleast_3d(np.asarray(image))[..., :: -1 if self.bgr else 1]
-        if spec.dtype != np.uint8:
-            if not self.knows_range(spec):
-                raise unknown_range()
-            mean, std = np.array(self.mean or 0, np.float32), np.array(self.std or 1, np.float32)
-            if max(mean.size, std.size) > channels:
-                raise HalfbyteError("the model takes one channel; give one --mean and one --std")
-            pixels = (pixels / np.float32(255) - mean) / std
+        image = open_image(image).convert("RGB" if channels == 3 else "L")
+        pixels = np.atleast_3d(np.asarray(self._framed(image, self.size(spec))))
+        pixels = self._levelled(pixels[..., :: -1 if self.bgr else 1], spec)
         return np.ascontiguousarray(
             pixels if channels_last else pixels.transpose(2, 0, 1), spec.dtype
         )
+
+    def _levelled(self, pixels: np.ndarray, spec: Input) -> np.ndarray:
+        if not self.knows_range(spec):
+            raise unknown_range()
+        if spec.dtype == np.uint8:
+            self._unused_levels_noted  # noqa: B018
+            return pixels
+        mean, std = np.array(self.mean or 0, np.float32), np.array(self.std or 1, np.float32)
+        if max(mean.size, std.size) > pixels.shape[2]:
+            raise HalfbyteError("the model takes one channel; give one --mean and one --std")
+        levels = (pixels / np.float32(255) - mean) / std
+        if spec.dtype.kind in "iu":
+            levels, limits = np.floor(levels + 1e-3), np.iinfo(spec.dtype)
+            if std.max() > 1 / 127 or levels.min() < limits.min or levels.max() > limits.max:
+                raise HalfbyteError(
+                    f"input {spec.name} takes {spec.dtype}, which cannot hold these levels; give "
+                    "--std 1/255, with --mean 0 for 0..255 or 0.5 for -128..127"
+                )
+        return levels
+
+    @cached_property
+    def _unused_levels_noted(self) -> None:
+        """Bytes cannot hold normalised pixels, so a model that takes them normalises by itself."""
+        if np.any(self.mean or 0) or not np.allclose(self.std or 1 / 255, 1 / 255, rtol=1e-2):
+            log.warning("Ignoring --mean and --std: the model takes pixels as bytes, 0..255.")
 
     def _framed(self, image: Image.Image, size: tuple[int, int] | None) -> Image.Image:
         method = Image.Resampling[(self.interpolation or "bilinear").upper()]
@@ -136,6 +167,19 @@ class Preprocessing:
         return image.crop((left, top, left + width, top + height))
 
 
+def _numbers(name: str, value: Any) -> tuple[float, ...]:
+    whole = name in ("resize", "crop")
+    with suppress(TypeError, ValueError, RuntimeError):  # It is not an array.
+        array = np.ravel(np.asarray(value))
+        if array.size and array.dtype.kind in "iuf" and np.isfinite(array).all():
+            if not whole:
+                return tuple(array.tolist())
+            if not np.any(array % 1):
+                return tuple(map(int, array))
+    wanted = "whole numbers, such as 224" if whole else "numbers, such as 0.5"
+    raise HalfbyteError(f"--{name} cannot be {' '.join(repr(value).split())[:60]}; give {wanted}")
+
+
 def unknown_range(finding: str = "") -> HalfbyteError:
     return HalfbyteError(
         f"the model's input range is not known{finding}; give --mean and --std (0 and 1 for pixels "
@@ -147,15 +191,3 @@ def _layout(spec: Input) -> tuple[int, int | None, int | None, bool]:
     if (layout := image_layout(spec)) is None:
         raise HalfbyteError(f"input {spec} does not take images; give --data as float arrays")
     return layout
-
-
-def open_image(path: Path) -> Image.Image:
-    """Decode a picture the right way up."""
-    try:
-        # Pillow warns of large pictures, and refuses those of over 179 million pixels.
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            if image.mode == "F":
-                raise ValueError("its float pixels have no known range")
-            return ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise HalfbyteError(f"cannot read image {path}: {brief(error)}; remove it") from error
