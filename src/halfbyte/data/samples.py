@@ -51,7 +51,7 @@ class Sample:
         value = self.values[0]
         if isinstance(value, np.ndarray):
             return None
-        return value if isinstance(value, Image.Image) else open_image(Path(value))
+        return open_image(value if isinstance(value, Image.Image) else Path(value))
 
     def feeds(self, inputs: Sequence[Input], preprocessing: Preprocessing) -> Feeds:
         """Return the sample as a checked feed. A row gets a first axis of one."""
