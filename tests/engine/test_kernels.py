@@ -131,7 +131,7 @@ def test_dense_accumulators_from_packed_weights(images, channels, outputs, sides
     grids = {"a": grid(1, 3), "f": grid(1, 3)}
     model = built("f = Flatten(a) y = Gemm<transB=1>(f)", grids, {"y": layer(codes, bias=5)})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(selection, "_LEAST_PACKED_WEIGHTS", 0)
+        patch.setattr(selection, "LEAST_PACKED_WEIGHTS", 0)
         got = native(model, x.astype("f4"))[0]
     np.testing.assert_array_equal(got, x.reshape(images, -1) @ codes.T + 5)
 

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +12,6 @@ from torch import nn
 import halfbyte
 from halfbyte import Engine, HalfbyteError
 from halfbyte.engine import plan, runners
-from halfbyte.engine.target import TARGET
 
 SAMPLES = pictures(200, 3)
 
@@ -145,39 +141,3 @@ def test_a_malformed_file_gets_an_error_or_a_result(quantized):
         except HalfbyteError:
             outcomes.add("error")
     assert outcomes == {2, "error"}
-
-
-def on_target(features, *arguments):
-    target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | target, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.mark.parametrize("features", ["", "+avx2"])
-def test_targets_that_this_processor_can_also_run(features):
-    if TARGET.name == ("AVX2" if features else "portable") or (features and not TARGET.x86):
-        pytest.skip("the other tests run on it, or this processor cannot")
-    assert " passed" in on_target(
-        features, "-m", "pytest", "-q", Path(__file__).with_name("test_kernels.py")
-    )
-
-
-@pytest.mark.skipif(not TARGET.x86, reason="needs LLVM's x86 target")
-@pytest.mark.parametrize(
-    ("features", "register"), [("+avx512vnni,+avx512bw", "zmm"), ("+avxvnni,+avx2", "ymm")]
-)
-def test_vnni_compiles_to_a_loop_of_dot_products_in_registers(features, register):
-    script = (
-        "from numba import int64; from halfbyte.engine.products import _many;"
-        "_many.compile(kinds := (int64,) * 8); print(_many.inspect_asm(kinds))"
-    )
-    loops = [
-        block for block in on_target(features, "-c", script).split("\n.L") if "vpdpbusd" in block
-    ]
-    for loop in loops:
-        body = loop[: loop.index("\tj")]
-        assert body.count("vpdpbusd") >= 12 and register in body and "(%rsp)" not in body
-    assert loops

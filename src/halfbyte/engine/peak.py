@@ -10,10 +10,9 @@ from halfbyte.engine.target import BLOCK
 from halfbyte.jit import kernel
 
 _INPUTS = 512
-_REPEATS = 2000
 
 
-def peak_products() -> float:
+def peak_products(repeats: int = 2000) -> float:
     """Return the products a second that one thread reaches."""
     laid_out = weights.direct(
         np.ones((BLOCK, _INPUTS, 1, 1), np.int8), 1, (1, 1), _INPUTS, 1, False
@@ -27,12 +26,12 @@ def peak_products() -> float:
     seconds = []
     for _ in range(10):
         started = time.perf_counter()
-        _repeat(table, starts.ctypes.data, rows, sums.ctypes.data)
+        _repeat(table, starts.ctypes.data, rows, sums.ctypes.data, repeats)
         seconds.append(time.perf_counter() - started)
-    return _REPEATS * rows * BLOCK * _INPUTS / min(seconds)
+    return repeats * rows * BLOCK * _INPUTS / min(seconds)
 
 
 @kernel
-def _repeat(table: np.ndarray, starts: int, rows: int, sums: int) -> None:
-    for _ in range(_REPEATS):
+def _repeat(table: np.ndarray, starts: int, rows: int, sums: int, repeats: int) -> None:
+    for _ in range(repeats):
         multiply(table[0], np.int64(0), starts, rows, np.int64(0), sums)

@@ -8,8 +8,8 @@ from halfbyte.engine import steps, weights
 from halfbyte.engine.tensors import Tensor, require
 from halfbyte.engine.weights import Weights
 
-_LEAST_WINOGRAD_INPUTS = 16
-_LEAST_PACKED_WEIGHTS = 1 << 22
+LEAST_WINOGRAD_INPUTS = 16
+LEAST_PACKED_WEIGHTS = 1 << 22
 
 # One layer's weights by kernel and input. None is for a kernel that declined them.
 Layouts = dict[tuple[object, ...], Weights | None]
@@ -51,8 +51,8 @@ def select_kernel(
         options[steps.DEPTHWISE] = lambda: weights.depthwise(codes, dilations, pixel, top)
     steady = max(*dilations, numbers["stride_y"], numbers["stride_x"]) == 1
     square = codes.shape[2:] == (3, 3) and groups == 1 and steady and min(sides) > 1
-    if square and codes.shape[1] >= _LEAST_WINOGRAD_INPUTS:
+    if square and codes.shape[1] >= LEAST_WINOGRAD_INPUTS:
         options[steps.WINOGRAD] = lambda: weights.winograd(codes, top)
-    packs = codes.size >= _LEAST_PACKED_WEIGHTS and sides == (1, 1)
+    packs = codes.size >= LEAST_PACKED_WEIGHTS and sides == (1, 1)
     options[steps.DIRECT] = lambda: weights.direct(codes, groups, dilations, pixel, top, packs)
     return next((kind, x) for kind, lay_out in options.items() if (x := laid_out(kind, lay_out)))

@@ -13,6 +13,7 @@ import onnx
 from halfbyte.engine.operations import divide, pays
 from halfbyte.engine.runners import KernelRunner, coded_names, runtime_runner
 from halfbyte.engine.selection import WeightCache
+from halfbyte.engine.soundness import kernels_are_sound
 from halfbyte.engine.target import TARGET
 from halfbyte.engine.tensors import Coding
 from halfbyte.engine.timing import StepTime, time_steps
@@ -98,9 +99,8 @@ class Engine:
         network = read(proto)
         segments = divide(network, everywhere)
         made = {name for segment in segments for name in segment.outputs}
-        if (any(x.native for x in segments) if everywhere else pays(network, segments)) and all(
-            port.name in made for port in self._outputs
-        ):
+        wanted = any(x.native for x in segments) if everywhere else pays(network, segments)
+        if wanted and all(port.name in made for port in self._outputs) and kernels_are_sound():
             self._runners = [
                 KernelRunner(network, segment, self.threads, self._pool, WeightCache())
                 if segment.native

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from numba.core import codegen, config
+from halfbyte.jit import compiled_for
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ _TARGETS = {
 
 
 def _chosen() -> Target:
-    given = config.CPU_FEATURES
-    features = (codegen.get_host_cpu_features() if given is None else given).split(",")
+    features = compiled_for()[1].split(",")
     return next(x for needs, x in _TARGETS.items() if all(f"+{n}" in features for n in needs))
 
 

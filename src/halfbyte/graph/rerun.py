@@ -11,6 +11,7 @@ import numpy as np
 from halfbyte.engine.operations import divide
 from halfbyte.engine.runners import KernelRunner
 from halfbyte.engine.selection import WeightCache
+from halfbyte.engine.soundness import kernels_are_sound
 from halfbyte.engine.target import TARGET
 from halfbyte.format.nodes import SEQUENCE_MAKERS, constant, is_op, name_of, reads
 from halfbyte.format.pieces import Piece, Runnable, in_runtime
@@ -41,7 +42,7 @@ def fastest_device(network: Quantization, accelerator: Any) -> Any:
         return accelerator
     native = [segment.native for segment in divide(network, everywhere=True)] == [True]
     coded = any(name_of(value) in network.activations for value in network.model.graph.outputs)
-    return ENGINE if TARGET.x86 and native and not coded else None
+    return ENGINE if TARGET.x86 and native and not coded and kernels_are_sound() else None
 
 
 class Rerunner:
@@ -55,6 +56,8 @@ class Rerunner:
     def __init__(
         self, network: Quantization, batches: FeedShelf, budget: Budget, threads: int, device: Any
     ) -> None:
+        if device == ENGINE and not kernels_are_sound():  # Another machine may have chosen it.
+            device = None
         self.network = replace(network, layers=dict(network.layers))
         self._batches, self._budget, self._threads, self._device = batches, budget, threads, device
         self._nodes = list(network.model.graph)
