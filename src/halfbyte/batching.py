@@ -66,12 +66,14 @@ def _row_axes(
 ) -> set[int | None]:
     """Return the axes along which the outputs hold the row's result, whatever its neighbours.
 
-    None stands for an output that does not, and −1 for one that stays the same altogether.
+    None stands for an output that does not, and −1 for one that needs no axis to.
     """
     size, found = fixed or 3, set()
     for place in {1, size - 2}:  # Of two rows, each takes its turn.
         among = {name: np.concatenate([*_among(x, place, size)]) for name, x in row.items()}
-        for wanted, got in zip(alone, run(among), strict=True):
+        if len(outputs := run(among)) != len(alone):  # A module may return a list by sample.
+            return {-1}
+        for wanted, got in zip(alone, outputs, strict=True):
             lengths = enumerate(zip(got.shape, wanted.shape, strict=False))
             axes = (k for k, (a, b) in lengths if a % size == 0 and a * (fixed or 1) == b * size)
             holding = (

@@ -152,9 +152,11 @@ def test_outputs_are_named_after_their_keys():
     class Heads(nn.Conv2d):
         def forward(self, x):
             y = super().forward(x)
-            return {"scores": y.mean((2, 3)), "maps": [y, -y], "input": y + 1}
+            return {"scores": y.mean((2, 3)), "maps": [y, -y], "input": x}
 
-    outputs = quick(Heads(3, 4, 3), method="nearest").to_onnx().graph.output
+    graph = quick(Heads(3, 4, 3), method="nearest").to_onnx().graph
+    outputs = graph.output
+    assert graph.input[0].name == "input"
     assert [x.name for x in outputs] == ["scores", "maps_0", "maps_1", "input_output"]
     assert [len(x.type.tensor_type.shape.dim) for x in outputs] == [2, 4, 4, 4]
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from halfbyte.batching import Feeds
 from halfbyte.errors import HalfbyteError, brief
-from halfbyte.format.nodes import WEIGHTED, is_op
+from halfbyte.format.nodes import WEIGHTED, is_op, name_of
 from halfbyte.format.writer import OPSET
 from halfbyte.graph.device import torch_settings
 from halfbyte.graph.examples import Example
@@ -46,7 +46,8 @@ def export(module: Module, example: Example) -> onnx.ModelProto:
         where = "".join(f" (line {line} of {Path(file).name})" for file, line in place[-1:])
         raise HalfbyteError(
             f"the module branches on the values in a tensor{where}, and a file could hold only one "
-            "branch; use torch.where or torch.cond there, or pass torch.jit.script(module)"
+            "branch; use torch.where or torch.cond there, pass torch.jit.script(module), or give "
+            "an ONNX file"
         ) from error
     except Exception as error:  # The module's own code runs here.
         cause = re.sub(r"\x1b\[\d+m", "", str(error.__cause__ or error)).strip().split("\n")[0]
@@ -74,7 +75,9 @@ class _Flat(nn.Module):
         self.inner = inner
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(named_outputs(self.inner(*inputs)).values())
+        # An input that is also an output would lose its name.
+        outputs = named_outputs(self.inner(*inputs)).values()
+        return tuple(y.clone() if any(y is x for x in inputs) else y for y in outputs)
 
 
 def _from_program(module: Module, example: Example, outputs: list[str]) -> onnx.ModelProto:
@@ -98,11 +101,10 @@ def _from_program(module: Module, example: Example, outputs: list[str]) -> onnx.
         verbose=False,
     )
     assert result is not None
-    graph = result.model.graph
-    _note_scopes(graph)
+    _note_scopes(result.model.graph)
     result.optimize()  # A layer that this fuses with others takes their names, but keeps its note.
     _name_by_scope(graph := result.model.graph)
-    _name_batch_axis(graph)
+    _name_free_axes(graph)
     ClearMetadataAndDocStringPass()(result.model)  # It holds the paths of the user's source files.
     proto = result.model_proto
     del proto.graph.value_info[:]
@@ -140,25 +142,31 @@ def _name_by_scope(graph: ir.Graph) -> None:
             counts[name] += 1
 
 
-def _name_batch_axis(graph: ir.Graph) -> None:
-    shapes = [value.shape for value in (*graph.inputs, *graph.outputs) if value.shape]
-    if not shapes or isinstance(batch := shapes[0][0], int):
-        return
+def _name_free_axes(graph: ir.Graph) -> None:
+    names: dict[str, str] = {}
+    for value in graph.inputs:
+        for axis, size in enumerate(value.shape or ()):
+            if not isinstance(size, int):
+                names.setdefault(str(size), _axis_name(name_of(value), axis))
     for value in (*graph.inputs, *graph.outputs):
         if value.shape:
-            value.shape = ir.Shape(["batch" if size == batch else size for size in value.shape])
+            sizes = (x if isinstance(x, int) else names.get(str(x), x) for x in value.shape)
+            value.shape = ir.Shape(list(sizes))
+
+
+def _axis_name(name: str, axis: int) -> str:
+    return f"{name}_{axis}" if axis else "batch"
 
 
 def _from_torchscript(module: Module, example: Example, outputs: list[str]) -> onnx.ModelProto:
     free = {
-        name: {axis: f"{name}_{axis}" if axis else "batch" for axis in axes}
-        for name, axes in example.free.items()
+        name: {axis: _axis_name(name, axis) for axis in axes} for name, axes in example.free.items()
     }
     results = zip(outputs, module.outputs(example.feeds).values(), strict=True)
     length = next(iter(example.feeds.values())).shape[:1]
     for name, y in results:
         axes = range(y.ndim if any(map(any, example.free.values())) else int(y.shape[:1] == length))
-        free[name] = {axis: f"{name}_{axis}" if axis else "batch" for axis in axes}
+        free[name] = {axis: _axis_name(name, axis) for axis in axes}
     torch.onnx.export(
         module.copy,
         module.tensors(example.feeds),
