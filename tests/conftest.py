@@ -1,9 +1,10 @@
+import halfbyte  # First, so that telemetry is off before anything loads ONNX Runtime.
+
+# isort: split
 import onnx
 import pytest
 from hypothesis import settings
 from models import Residual, exported, pictures, settled
-
-import halfbyte
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -1,9 +1,12 @@
 """Turn a trained convolutional network into a 4-bit ONNX file without retraining."""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from halfbyte import telemetry
 from halfbyte.errors import CollapseError, HalfbyteError
+from halfbyte.text import printable_record
 
 if TYPE_CHECKING:
     from halfbyte.engine.session import Engine
@@ -17,6 +20,9 @@ if TYPE_CHECKING:
     from halfbyte.workflows.inspect import Inspection, inspect
     from halfbyte.workflows.quantize import quantize
     from halfbyte.workflows.sensitivity import Sensitivity, sensitivity
+
+telemetry.switch_off()
+logging.getLogger("halfbyte").addFilter(printable_record)
 
 __all__ = [
     "CollapseError",

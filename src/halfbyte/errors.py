@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+
+from halfbyte.text import printable
 
 if TYPE_CHECKING:
     from halfbyte.model import QuantizedModel
@@ -14,10 +18,21 @@ if TYPE_CHECKING:
 _EXTRAS = dict.fromkeys(["torch", "timm", "onnxscript", "jinja2", "matplotlib"], "quantize") | {
     "ray": "ray"
 }
+# Colours, ONNX Runtime's error codes, and the C++ places and signatures that it names.
+_INTERNALS = re.compile(
+    r"\x1b\[[\d;]*m|\[ONNXRuntimeError\] : \d+ : \w+ : |"
+    r"\S+\.(?:cc|cpp|h):\d+ "
+    r"(?:[^()]*::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with .*?\])?)?"
+)
+_MALFORMED = (ValueError, TypeError, LookupError, AssertionError, RuntimeError, AttributeError,
+              ArithmeticError, zlib.error)  # fmt: skip
 
 
 class HalfbyteError(Exception):
     """Something the user can put right. The message is one line: the cause, then the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class CollapseError(HalfbyteError):
@@ -37,11 +52,11 @@ def needs_extra() -> Iterator[None]:
         if error.name not in _EXTRAS:
             raise
         raise HalfbyteError(
-            f"this needs {error.name}; run: {_install_line(_EXTRAS[error.name])}"
+            f"this needs {error.name}; run: {install_line(_EXTRAS[error.name])}"
         ) from error
 
 
-def _install_line(extra: str) -> str:
+def install_line(extra: str) -> str:
     """This Python already has this version, so pip adds only the extra, from any folder."""
     from importlib.metadata import version
 
@@ -54,10 +69,13 @@ def damaged_file() -> Iterator[None]:
     """Turn the ways in which a malformed graph fails into one message."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AssertionError, RuntimeError) as error:
-        raise HalfbyteError(f"the file is damaged ({brief(error)}); quantize again") from error
+    except _MALFORMED as error:  # Their own words would name only our variables.
+        raise HalfbyteError(
+            "the file is damaged, or its graph is in an unknown form; copy it or make it again"
+        ) from error
 
 
 def brief(error: BaseException) -> str:
     """Return another library's error as part of one line."""
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+    words = _INTERNALS.sub("", str(error)[:4000]).split()
+    return " ".join(words)[:300].rstrip(".") or type(error).__name__

@@ -1,8 +1,8 @@
 """The `halfbyte` command. Heavy modules load inside its verbs, so that --help answers at once."""
 
 import atexit
+import errno
 import gc
-import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -10,9 +10,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from halfbyte.cli import streams
 from halfbyte.cli.making import evolve, quantize, sensitivity
 from halfbyte.cli.using import bench, evaluate, export, inspect, run
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import HalfbyteError, brief
 from halfbyte.workflows.invocation import ARGUMENTS
 
 app = typer.Typer(
@@ -52,20 +53,48 @@ def _general(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run one command. Bad input ends in one line on stderr and a non-zero exit."""
     atexit.register(gc.freeze)  # Collecting torch's objects at exit would take half a second.
-    logging.basicConfig(format="%(message)s")
+    streams.prepare()
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     token = ARGUMENTS.set(arguments)
     try:
-        sys.exit(app(arguments, prog_name="halfbyte", standalone_mode=False))
-    except HalfbyteError as error:
-        message, status = str(error), 1
-    except typer.TyperException as error:
-        cause, status = error.format_message().rstrip("."), error.exit_code
-        spaced = re.search(r"extra argument\S* \([\d.]", cause)
-        message = f"{cause}; {'join numbers with commas and no spaces' if spaced else 'see --help'}"
-    except MemoryError:
-        message, status = "out of memory; use smaller samples or a larger machine", 1
+        status = app(arguments, prog_name="halfbyte", standalone_mode=False)
+        print(end="", flush=True)
+    except Exception as error:
+        message, status = _explained(error)
+        streams.finish(message)
     finally:
         ARGUMENTS.reset(token)
-    print("error:", " ".join(message.split()), file=sys.stderr)
     sys.exit(status)
+
+
+def _explained(error: Exception) -> tuple[str, int]:
+    """Return the line to show, if any, and the exit status. A fault of our own is raised again."""
+    if _interrupted(error):
+        return "", 130
+    match error:
+        case HalfbyteError():
+            return str(error), 1
+        case typer.Abort():  # Typer's name for an EOFError.
+            return "an input ends too soon; copy it again", 1
+        case typer.TyperException():
+            cause = error.format_message().rstrip(".")
+            spaced = re.search(r"extra argument\S* \([\d.]", cause)
+            remedy = "join numbers with commas and no spaces" if spaced else "see --help"
+            return f"{cause}; {remedy}", error.exit_code
+        case MemoryError():
+            return "out of memory; use smaller samples or a larger machine", 1
+        case BrokenPipeError():  # The reader, such as `head`, has all that it wants.
+            return "", 1
+        case OSError():
+            cause = ": ".join(map(str, filter(None, [error.filename, error.strerror])))
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = "make room for the output and in TMPDIR" if full else "check the paths"
+            return f"{cause or brief(error)}; {remedy}", 1
+    raise error
+
+
+def _interrupted(error: BaseException | None) -> bool:
+    """Ctrl-C inside an import or a compiled library comes out as another error."""
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _interrupted(error.__cause__ or error.__context__)
+    )

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from halfbyte.progress import Item, Tracker
+from halfbyte.text import printable
 
 Facts = dict[str, Any]
 
@@ -36,6 +37,7 @@ _ENDINGS = {
 def progress_bars() -> Iterator[Tracker]:
     """Yield a tracker that draws a bar while its loop runs."""
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
     console = Console(stderr=True)
@@ -43,10 +45,10 @@ def progress_bars() -> Iterator[Tracker]:
 
     def track(items: Iterable[Item], text: str, total: float | None = None, /) -> Iterator[Item]:
         bars.start()
-        task = bars.add_task(text, total=total)
+        task = bars.add_task(escape(printable(text)), total=total)
         for item in bars.track(items, total, task_id=task):
             if status := getattr(item, "status", None):
-                bars.update(task, description=f"{text}: {status}")
+                bars.update(task, description=escape(printable(f"{text}: {status}")))
             yield item
         bars.remove_task(task)
         if not bars.tasks and console.is_terminal:
@@ -66,6 +68,10 @@ def show(facts: Facts, as_text: Callable[[Facts], None], as_json: bool) -> None:
         as_text(facts)
 
 
+def _say(line: str) -> None:
+    print(printable(line))
+
+
 def _size(count: int) -> str:
     return f"{count / 1e6:.2f} MB" if count >= 1e5 else f"{count / 1e3:.1f} kB"
 
@@ -80,31 +86,31 @@ def summary(facts: Facts) -> None:
     settings, distance = facts["settings"], facts["distance"]
     ratio = facts["float_bytes"] / facts["bytes"]
     change = f"{ratio:.1f}x smaller" if ratio > 1 else "no smaller"
-    print(
+    _say(
         f"Wrote {facts['output']} (W{settings['weights']}A{settings['activations']}, "
         f"{settings['method']}) in {facts['seconds']:.0f} s"
     )
-    print(f"Size: {_size(facts['float_bytes'])} -> {_size(facts['bytes'])}, {change}")
-    print(f"Against float on {distance['samples']} {facts['checked_on']}: {_figures(distance)}")
+    _say(f"Size: {_size(facts['float_bytes'])} -> {_size(facts['bytes'])}, {change}")
+    _say(f"Against float on {distance['samples']} {facts['checked_on']}: {_figures(distance)}")
     if drop := facts.get("drop"):
-        print(f"{_drop(drop)}, with {len(facts['left_wide'])} layers left at 8 bits")
+        _say(f"{_drop(drop)}, with {len(facts['left_wide'])} layers left at 8 bits")
         if drop["points"] + drop["uncertainty"] > facts["max_drop"]:
-            print("That interval reaches past --max-drop; more --eval-data would narrow it.")
+            _say("That interval reaches past --max-drop; more --eval-data would narrow it.")
     _checks(facts)
     if facts["collapsed"]:
-        print("The model has collapsed: its outputs no longer resemble the float model's.")
+        _say("The model has collapsed: its outputs no longer resemble the float model's.")
 
 
 def _checks(facts: Facts) -> None:
     if times := facts.get("milliseconds"):
         ratio = times["quantized"] / times["float"]
         change = f"{ratio:.2f}x SLOWER than float" if ratio > 1 else f"{1 / ratio:.1f}x faster"
-        print(f"In ONNX Runtime: {times['float']:.3g} -> {times['quantized']:.3g} ms, {change}")
+        _say(f"In ONNX Runtime: {times['float']:.3g} -> {times['quantized']:.3g} ms, {change}")
     reasons = facts.get("left_float", {})
     for reason in dict.fromkeys(reasons.values()):
         names = [name for name, own in reasons.items() if own == reason]
         more = f" and {len(names) - 3} more (--json lists them)" if len(names) > 3 else ""
-        print(f"Float ({reason}): {', '.join(names[:3])}{more}")
+        _say(f"Float ({reason}): {', '.join(names[:3])}{more}")
 
 
 def _drop(drop: Facts) -> str:
@@ -115,17 +121,17 @@ def _drop(drop: Facts) -> str:
 
 
 def evolution(facts: Facts) -> None:
-    print(
+    _say(
         f"Wrote {facts['output']} ({_size(facts['bytes'])}) after {facts['steps']} steps in "
         f"{facts['seconds']:.0f} s{_ENDINGS[facts['stopped']]}"
     )
     held_back = facts["held_back"]
     where = f"{held_back} held-back samples" if held_back else "the samples selected on"
     if facts["gained"]:
-        print(f"On {where}: {_figures(facts['before'])} -> {_figures(facts['after'])}")
+        _say(f"On {where}: {_figures(facts['before'])} -> {_figures(facts['after'])}")
     else:
-        print(f"Nothing was gained on {where} ({_figures(facts['before'])}): the file is unchanged")
-    print(_drop(facts["after"]["drop"]))
+        _say(f"Nothing was gained on {where} ({_figures(facts['before'])}): the file is unchanged")
+    _say(_drop(facts["after"]["drop"]))
     _checks(facts)
 
 
@@ -136,7 +142,7 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     others = (Column(title, justify="right") for title in titles[1:])
     table = Table(Column(titles[0], overflow="fold"), *others, box=None)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
@@ -152,18 +158,18 @@ def ranking(facts: Facts) -> None:
         for layer in facts["layers"]
     )
     _table(("layer", "weights", "drop", "KL" if by_kl else "SNR dB"), rows)
-    print(
+    _say(
         f"Most sensitive first, by {facts['ranked_by']} on {facts['samples']} samples. "
         f"Drop is in {_POINTS[facts['measure']]}, with its 95% interval."
     )
 
 
 def scores(facts: Facts) -> None:
-    print(f"{facts['samples']} samples: {_figures(facts)}")
+    _say(f"{facts['samples']} samples: {_figures(facts)}")
 
 
 def exported(facts: Facts) -> None:
-    print(f"Wrote {facts['output']}: {_size(facts['bytes'])}, int8 QDQ, opset {facts['opset']}")
+    _say(f"Wrote {facts['output']}: {_size(facts['bytes'])}, int8 QDQ, opset {facts['opset']}")
 
 
 def layers(facts: Facts) -> None:
@@ -180,20 +186,20 @@ def layers(facts: Facts) -> None:
     )
     _table(("layer", "shape", "W bits", "A bits", "bytes", "kernel"), rows)
     integer = sum(layer["integer_kernel"] for layer in facts["layers"])
-    print(
+    _say(
         f"{_size(facts['bytes'])}; {integer} of {len(facts['layers'])} layers run on integer "
         "kernels in ONNX Runtime"
     )
 
 
 def saved(facts: Facts) -> None:
-    print(f"Wrote {facts['output']}: the outputs of {facts['samples']} samples")
+    _say(f"Wrote {facts['output']}: the outputs of {facts['samples']} samples")
 
 
 def classes(facts: Facts) -> None:
     for row in facts["results"]:
         pairs = zip(row["classes"], row["probabilities"], strict=True)
-        print(f"{row['input']}: {', '.join(f'{number} ({share:.1%})' for number, share in pairs)}")
+        _say(f"{row['input']}: {', '.join(f'{number} ({share:.1%})' for number, share in pairs)}")
 
 
 def timings(facts: Facts) -> None:
@@ -208,11 +214,11 @@ def timings(facts: Facts) -> None:
             for x in steps
         )
         _table(("layer", "kernel", "ms", "of peak"), rows)
-        print(f"Measured peak: {facts['peak_products'] / 1e9:.0f} G products a second.")
+        _say(f"Measured peak: {facts['peak_products'] / 1e9:.0f} G products a second.")
     shapes = ", ".join("x".join(map(str, shape)) for shape in facts["inputs"].values())
-    print(f"{facts['processor']} ({facts['instructions']})")
-    print(f"Threads: {facts['threads']}, input: {shapes}")
+    _say(f"{facts['processor']} ({facts['instructions']})")
+    _say(f"Threads: {facts['threads']}, input: {shapes}")
     own = facts["milliseconds"]["halfbyte"]
     for name, milliseconds in facts["milliseconds"].items():
         ratio = "" if name == "halfbyte" else f"  {milliseconds / own:.2f}x halfbyte's time"
-        print(f"{name:<13}{milliseconds:9.3f} ms{ratio}")
+        _say(f"{name:<13}{milliseconds:9.3f} ms{ratio}")

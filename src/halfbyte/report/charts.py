@@ -12,6 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from halfbyte.text import printable
+
 Rows = Sequence[Mapping[str, Any]]
 
 _BLUE, _ORANGE, _GREY = "#2563a8", "#d9731a", "#9aa3ad"
@@ -39,7 +41,7 @@ def _chart(draw: Callable[..., Figure]) -> Callable[..., str]:
 
 
 def _short(name: str, longest: int = _LONGEST_NAME) -> str:
-    name = "".join(letter if letter.isprintable() else "?" for letter in name)
+    name = printable(name)
     return name if len(name) <= longest else f"…{name[1 - longest :]}"
 
 

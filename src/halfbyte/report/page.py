@@ -6,12 +6,14 @@ from typing import Any
 import jinja2
 
 from halfbyte.report import charts
+from halfbyte.text import printable
 
 
 def render(facts: Mapping[str, Any]) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("halfbyte.report", "."),
         autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
