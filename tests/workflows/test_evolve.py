@@ -1,6 +1,11 @@
 import os
+import runpy
 import signal
+import subprocess
+import sys
 from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -172,6 +177,64 @@ def test_max_drop_ends_the_papers_loop(residual, rough, monkeypatch):
     assert changed == [True] + [False] * 7
 
 
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """Stop, here and in Ray's processes, any call to the outside, and fail if one was tried."""
+    guard, log, home = Path(__file__).parents[1] / "offline", tmp_path / "log", tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(guard), prepend=os.pathsep)
+    monkeypatch.setenv("OFFLINE_LOG", str(log))
+    monkeypatch.setenv("HOME", str(home))
+    runpy.run_path(str(guard / "sitecustomize.py"))
+    yield
+    notes = log.read_text()
+    assert "stopped socket" not in notes and "default_worker.py" in notes
+    # That process asks the metadata addresses, and a short run could end before it does.
+    assert "dashboard.py" not in notes
+    assert not (home / ".ray").exists()
+
+
+@pytest.mark.usefixtures("offline")
+def test_ray_stays_on_the_machine_whatever_the_environment_says(monkeypatch):
+    import ray
+    from ray._private.accelerators import tpu
+    from ray._raylet import AuthenticationMode, AuthenticationTokenLoader, get_authentication_mode
+
+    psutil = import_module("psutil")  # Ray brings its own.
+    asked = []
+    monkeypatch.setattr(tpu, "_get_tpu_metadata", lambda key: asked.append(key))
+    monkeypatch.setattr(tpu.TPUAcceleratorManager, "get_current_node_num_accelerators", lambda: 4)
+    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "mine")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "1")
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"TPU": 4}')
+    before = dict(os.environ)
+
+    with cluster.connected("local", 1):
+        assert ray.get(ray.remote(ray.util.get_node_ip_address).remote()) == "127.0.0.1"
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        sockets = [x for process in family for x in process.net_connections()]
+        hosts = [x.laddr.ip.removeprefix("::ffff:") for x in sockets if x.status == "LISTEN"]
+        assert len(hosts) >= 4 and set(hosts) == {"127.0.0.1"}
+
+        # To another process this is a user's own cluster, which takes its token and no other.
+        script = (
+            "import sys; from halfbyte.workflows.evolving.cluster import connected\n"
+            "with connected(sys.argv[1], None) as ray: print(ray.cluster_resources()['CPU'])"
+        )
+        line = [sys.executable, "-c", script, ray.get_runtime_context().gcs_address]
+        assert subprocess.run(line, capture_output=True, timeout=90).stdout == b"1.0\n"
+        stranger = os.environ | {"RAY_AUTH_TOKEN": "mine"}
+        refusal = subprocess.run(line, env=stranger, capture_output=True, timeout=90).stderr
+        assert b"HalfbyteError: cannot reach Ray" in refusal and b"token" in refusal
+
+    assert not asked and dict(os.environ) == before
+    assert get_authentication_mode() == AuthenticationMode.DISABLED
+    assert AuthenticationTokenLoader.instance().get_raw_token(ignore_auth_mode=True) == "mine"
+
+
+@pytest.mark.usefixtures("offline")
 def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(residual, rough, monkeypatch):
     options = {**QUICK, "fitness": "model", "seeding": False, "held_back": 0, "threads": 2}
     threaded = halfbyte.evolve(rough, residual, DATA, **options)

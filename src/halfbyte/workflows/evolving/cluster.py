@@ -1,53 +1,51 @@
 """Score candidates on Ray workers. The model and samples travel once, candidates as changes."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import onnx
 
-from halfbyte.errors import HalfbyteError, brief, needs_extra
+from halfbyte.errors import HalfbyteError, brief, install_line, needs_extra
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.storage import Budget, FeedShelf
 from halfbyte.workflows.calibration import MEMORY_BUDGET
+from halfbyte.workflows.evolving.ray_settings import confined, impatient
 from halfbyte.workflows.evolving.scoring import Change, LocalScorer
 from halfbyte.workflows.exam import Exam, Marks
 
 _RETRIES = 5
+_OLDEST_RAY = (2, 61)  # `confined` rests on this release's source.
 
 
 @contextmanager
 def connected(address: str, threads: int | None) -> Iterator[Any]:
     """Yield the `ray` module, connected. A connection that the caller made is used and kept."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == "local":  # Despite its name, this keeps Ray on loopback on every system.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    # Ray would otherwise try a wrong address for a quarter of an hour.
-    os.environ.setdefault("RAY_gcs_server_request_timeout_seconds", "10")
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "2")
     with needs_extra():
         import ray
 
     if ray.is_initialized():
         yield ray
         return
-    own = {"num_cpus": threads, "include_dashboard": False} if address == "local" else {}
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
-        raise HalfbyteError(
-            f"cannot reach Ray at {address}: {brief(error)}; check it with `ray status`, or give "
-            "--ray local"
-        ) from error
-    try:
+    if tuple(map(int, ray.__version__.split(".")[:2])) < _OLDEST_RAY:
+        raise HalfbyteError(f"Ray {ray.__version__} is too old; run: {install_line('ray')}")
+    local = address == "local"
+    with confined(threads) if local else impatient() as options, ExitStack() as ending:
+        ending.callback(ray.shutdown, wait_for_processes=True)  # Before their token goes.
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
+            raise HalfbyteError(
+                f"cannot start Ray: {brief(error)}; leave out --ray"
+                if local
+                else f"cannot reach Ray at {address}: {brief(error)}; check it with `ray status`, "
+                "or give --ray local"
+            ) from error
         yield ray
-    finally:
-        ray.shutdown()
 
 
 class Worker:
