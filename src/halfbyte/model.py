@@ -10,6 +10,7 @@ import onnx
 
 from halfbyte.errors import HalfbyteError
 from halfbyte.files import PathLike, check_output, write_atomically
+from halfbyte.format.integrity import check_intact
 from halfbyte.format.metadata import decode_notes
 from halfbyte.format.reader import read
 from halfbyte.format.records import QuantizedLayer
@@ -60,6 +61,8 @@ class QuantizedModel:
 
 
 def notes_of(proto: onnx.ModelProto) -> dict[str, Any]:
+    """Return a model's notes, if it has any. Every verb starts here, so damage is refused here."""
+    check_intact(proto)
     return decode_notes({entry.key: entry.value for entry in proto.metadata_props})
 
 

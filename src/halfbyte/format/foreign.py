@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from halfbyte.errors import HalfbyteError
+from halfbyte.errors import HalfbyteError, damaged_file
 from halfbyte.format.nodes import (
     attribute,
     constant_input,
@@ -28,6 +28,7 @@ class ForeignLayer:
     input_bits: int | None
 
 
+@damaged_file()
 def read_foreign(proto: onnx.ModelProto) -> dict[str, ForeignLayer]:
     graph = ir.from_proto(proto).graph
     name_layers(graph)

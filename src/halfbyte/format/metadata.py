@@ -2,20 +2,75 @@
 
 import base64
 import json
+import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+from PIL.Image import Resampling
 
 from halfbyte.errors import HalfbyteError
 from halfbyte.format.records import QuantizedLayer
+from halfbyte.metrics import Scores
 
 FORMAT_VERSION = 1
 NOTES_KEY = "halfbyte"
 FACTORS_KEY = "halfbyte.factors"
+_DAMAGED = "the file's halfbyte metadata is damaged; copy it again, or quantize again"
 _SIDES = ("input_factors", "output_factors")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_a(kind: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) is kind
+
+
+def _some(*kinds: type) -> Callable[[Any], bool]:
+    """Accept one finite number of these kinds, or a list of them."""
+    return lambda value: all(
+        type(x) in kinds and abs(x) < math.inf
+        for x in (value if value and isinstance(value, list) else [value])
+    )
+
+
+_PREPROCESSING = {
+    "mean": _some(int, float),
+    "std": _some(int, float),
+    "resize": _some(int),
+    "crop": _some(int),
+    "bgr": lambda value: value in (False, True),
+    "interpolation": lambda value: str(value).upper() in Resampling.__members__,
+}
+_SETTINGS = {
+    "method": _is_a(str),
+    "weights": _is_number,
+    "activations": _is_number,
+    "scales": lambda value: value in ("channel", "tensor", "fixed-point"),
+}
+_DISTANCE = {field.name: _is_number for field in fields(Scores)}
+
+
+def _fits(value: Any, rules: Mapping[str, Callable[[Any], bool]], closed: bool = False) -> bool:
+    """Say whether a mapping follows `rules`. If `closed`, it may have no other keys."""
+    return isinstance(value, dict) and all(
+        rules[key](item) if key in rules else not closed for key, item in value.items()
+    )
+
+
+_NOTES = {
+    "settings": lambda value: _fits(value, _SETTINGS),
+    "preprocessing": lambda value: _fits(value, _PREPROCESSING, closed=True),
+    "distance": lambda value: _fits(value, _DISTANCE, closed=True) and "samples" in value,
+    "float_bytes": _is_number,
+    "real_samples": _is_number,
+    "checked_on": _is_a(str),
+    "collapsed": _is_a(bool),
+}
 
 
 def encode_notes(notes: Mapping[str, Any]) -> str:
@@ -29,13 +84,15 @@ def decode_notes(properties: Mapping[str, str]) -> dict[str, Any]:
     try:
         notes = json.loads(properties[NOTES_KEY])
         newer = notes["format"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError) as error:
-        raise HalfbyteError("the file's halfbyte metadata is damaged; quantize again") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise HalfbyteError(_DAMAGED) from error
     if newer:
         raise HalfbyteError(
             f"the file has format version {notes['format']} and this release reads up to "
             f"{FORMAT_VERSION}; upgrade halfbyte"
         )
+    if not _fits(notes, _NOTES):
+        raise HalfbyteError(_DAMAGED)
     return notes
 
 

@@ -1,13 +1,11 @@
 """Read records back from ONNX: the inverse of `writer`. Float and QDQ files are read too."""
 
-import zlib
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte.errors import damaged_file
 from halfbyte.format import metadata
 from halfbyte.format.nodes import (
     WEIGHTED,
@@ -28,30 +26,29 @@ from halfbyte.format.packing import Unpacker
 from halfbyte.format.records import DENSE, TRANSPOSED, ActivationGrid, Quantization, QuantizedLayer
 
 
+@damaged_file()
 def read(proto: onnx.ModelProto) -> Quantization:
     """Split a model into its records and a graph without quantization operators."""
     model = ir.from_proto(proto)
     result = Quantization(model, notes=metadata.decode_notes(model.metadata_props))
     graph = model.graph
-    try:
-        editor, unpacker = Editor(graph), Unpacker(graph)
-        name_layers(graph)
-        for node in list(graph):
-            if is_op(node, *WEIGHTED) and (layer := _read_layer(node, unpacker)):
-                result.layers[name_of(node)] = layer
-        RemoveUnusedNodesPass()(model)
-        points: dict[ir.Value, ActivationGrid] = {}
-        for node in list(graph):
-            if is_op(node, "DequantizeLinear"):
-                _read_activation(editor, node, points)
-        result.activations = {name_of(value): grid for value, grid in points.items()}
-        if factors := model.metadata_props.pop(metadata.FACTORS_KEY, None):
-            result.layers = metadata.decode_factors(factors, result.layers)
-    except (ValueError, TypeError, IndexError, KeyError, zlib.error) as error:
-        raise HalfbyteError(
-            f"the file's quantized weights are damaged or in an unknown form ({brief(error)}); "
-            "quantize the float model again"
-        ) from error
+    editor, unpacker = Editor(graph), Unpacker(graph)
+    name_layers(graph)
+    for node in list(graph):
+        if is_op(node, *WEIGHTED) and (layer := _read_layer(node, unpacker, bool(result.notes))):
+            result.layers[name_of(node)] = layer
+    RemoveUnusedNodesPass()(model)
+    points: dict[ir.Value, ActivationGrid] = {}
+    for node in list(graph):
+        if is_op(node, "DequantizeLinear"):
+            _read_activation(editor, node, points)
+    result.activations = {name_of(value): grid for value, grid in points.items()}
+    for node in graph if result.notes else ():
+        layer = result.layers.get(name_of(node))
+        if layer and layer.integer and node.inputs[0] not in points:
+            raise ValueError("an integer layer's input has no grid")
+    if factors := model.metadata_props.pop(metadata.FACTORS_KEY, None):
+        result.layers = metadata.decode_factors(factors, result.layers)
     graph.sort()
     RemoveUnusedNodesPass()(model)
     return result
@@ -69,8 +66,9 @@ def is_unpacked(proto: onnx.ModelProto) -> bool:
     )
 
 
-def _read_layer(node: ir.Node, unpacker: Unpacker) -> QuantizedLayer | None:
-    """Return the record of a quantized layer, and cut its weight and bias out of the graph."""
+def _read_layer(node: ir.Node, unpacker: Unpacker, own: bool) -> QuantizedLayer | None:
+    """Return the record of a quantized layer, and cut its weight and bias out of the graph. In
+    halfbyte's `own` files, what the record only implies is checked."""
     weight, offset = operand(node, 1), None
     for op_type in ("Reshape", "Transpose", "Reshape") if is_op(node, "ConvTranspose") else ():
         if (swap := produced_by(weight, op_type)) is None:
@@ -106,6 +104,12 @@ def _read_layer(node: ir.Node, unpacker: Unpacker) -> QuantizedLayer | None:
     bias = _stored_bias(bias_value)
     if bias is None:
         bias = np.zeros(len(codes), np.int32 if is_op(decoder, "DequantizeLinear") else np.float32)
+    if own and (units := produced_by(bias_value, "DequantizeLinear")):
+        source = produced_by(node.inputs[0], "DequantizeLinear")
+        if source is None or not np.allclose(
+            np.asarray(unpacker.array(units.inputs[1])), scale * constant_input(source, 1), atol=0
+        ):
+            raise ValueError("a bias is not in units of input scale × weight scale")
     set_inputs(node, node.inputs[:1])
     return QuantizedLayer(
         codes=np.ascontiguousarray(codes, np.int8),
@@ -135,6 +139,8 @@ def _read_activation(
         point = editor.constant(scale * (stored.astype(np.float32) - zero))
     elif quantizer := produced_by(codes, "QuantizeLinear"):
         point = operand(quantizer, 0)
+        if any(np.any(constant_input(quantizer, i) != x) for i, x in ((1, scale), (2, zero))):
+            return
         if point in points or point.producer() is None or sole_consumer(point) is None:
             point = editor.op("Identity", point)
     else:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from halfbyte.data.preprocessing import Preprocessing
+from halfbyte.errors import damaged_file
 from halfbyte.format.nodes import WEIGHTED, is_op, name_layers, name_of
 from halfbyte.format.reader import read
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, Quantization
@@ -37,11 +38,12 @@ class Inspection:
 def inspect(model: Any) -> Inspection:
     """Describe a quantized or float model. The installed ONNX Runtime is asked about kernels."""
     proto = open_model(model, Preprocessing())[0].proto
-    named = ir.from_proto(proto)
-    name_layers(named.graph)
-    fused = integer_kernels(ir.to_proto(named).SerializeToString())
-    records = read(proto)
-    layers = [_describe(node, records, fused) for node in records.model.graph]
+    with damaged_file():
+        named = ir.from_proto(proto)
+        name_layers(named.graph)
+        fused = integer_kernels(ir.to_proto(named).SerializeToString())
+        records = read(proto)
+        layers = [_describe(node, records, fused) for node in records.model.graph]
     return Inspection(proto.ByteSize(), records.notes, [layer for layer in layers if layer])
 
 
