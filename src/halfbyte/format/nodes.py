@@ -232,7 +232,7 @@ class Editor:
 
         The nodes that it adds go before that node. A value that it returns replaces the node.
         """
-        for node in list(ir.traversal.RecursiveGraphIterator(self.graph)):
+        for node in list(self.graph.all_nodes()):
             self._place = node
             if not node.domain and (new := rule(self, node)) is not None:
                 assert node.graph is not None

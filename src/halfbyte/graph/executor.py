@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.format.nodes import name_of, reads
-from halfbyte.graph.lone import LoneNode
+from halfbyte.graph.lone import LoneNode, as_feed
 from halfbyte.graph.operators import laid_out, run_in_torch
 
 Tensors = dict[str, Tensor]
@@ -18,8 +18,9 @@ Hook = Callable[[str, Tensor], Tensor]
 
 def as_tensor(array: Any, device: torch.device | str = "cpu") -> Any:
     """Return an array as a tensor. Sequences, strings and empty optionals stay as they are."""
-    if array is None or isinstance(array, list) or array.dtype.kind in "OSU":
+    if array is None or isinstance(array, list) or array.dtype.kind in "OU":
         return array
+    array = array.view(array.dtype.str)  # torch knows only one of NumPy's two names for uint64.
     # from_numpy warns of read-only arrays, and nothing here writes to one.
     return (torch.from_numpy if array.flags.writeable else torch.from_dlpack)(array).to(device)
 
@@ -62,8 +63,8 @@ class Executor:
 
     def _constant(self, value: ir.Value) -> Tensor:
         if value not in self._constants:
-            assert value.const_value is not None
-            self._constants[value] = laid_out(as_tensor(value.const_value.numpy(), self.device))
+            tensor = as_tensor(as_feed(value), self.device)
+            self._constants[value] = laid_out(tensor) if isinstance(tensor, Tensor) else tensor
         return self._constants[value]
 
     def _apply(self, node: ir.Node, values: Tensors) -> Sequence[Tensor]:

@@ -22,7 +22,7 @@ from halfbyte.format.nodes import (
     varies,
     window,
 )
-from halfbyte.graph.lone import LoneNode
+from halfbyte.graph.lone import LoneNode, as_feed
 
 # onnxscript computes in NumPy, which agrees with ONNX Runtime for certain only on these.
 _REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Concat")
@@ -60,13 +60,13 @@ def inferred_shapes(model: ir.Model) -> Iterator[None]:
 
 def fold(model: ir.Model) -> None:
     """Replace by constants what can be known, and remove what is not used."""
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        if is_op(node, "SplitToSequence") and len(reads(node)) > 1:
-            node.attributes.pop("keepdims", None)  # It has no effect, but onnxscript obeys it.
     lift = passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)
     lift(model)
     with _hiding_misjudged(model):
         _infer(model)
+        for node in model.graph.all_nodes():
+            if is_op(node, "SplitToSequence") and any(x and x.shape for x in node.inputs[1:]):
+                node.attributes.pop("keepdims", None)  # Beside a list, only onnxscript obeys it.
         while True:
             with suppress(RuntimeError):  # Where a rule of its fails, the graph is still whole.
                 fold_constants(
@@ -86,7 +86,7 @@ def _infer(model: ir.Model) -> None:
 
 @contextmanager
 def _hiding_misjudged(model: ir.Model) -> Iterator[None]:
-    nodes = list(filter(_is_misjudged, ir.traversal.RecursiveGraphIterator(model.graph)))
+    nodes = list(filter(_is_misjudged, model.graph.all_nodes()))
     model.opset_imports[_HIDDEN] = 1
     for node in nodes:
         node.domain = _HIDDEN
@@ -119,7 +119,7 @@ def _fold_in_runtime(model: ir.Model) -> bool:
     for node in list(graph):
         if any(constant(value) is None for value in reads(node)) or _is_kept(node):
             continue
-        inputs = [np.asarray(constant(value)) for value in reads(node)]
+        inputs = [as_feed(value) for value in reads(node)]
         try:
             results = LoneNode(model, node).run(inputs)
         except HalfbyteError:  # Such as a type that NumPy lacks.

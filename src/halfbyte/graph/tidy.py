@@ -24,7 +24,6 @@ from halfbyte.format.nodes import (
     set_attributes,
     set_inputs,
     sole_consumer,
-    take_attribute,
     varies,
     window,
 )
@@ -32,6 +31,7 @@ from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_cha
 from halfbyte.graph.folding import fold, inferred_shapes
 from halfbyte.graph.operators import MOST_SPATIAL_AXES
 from halfbyte.graph.precision import widen_float16
+from halfbyte.graph.simplify import simplified
 from halfbyte.graph.upgrade import inline_functions, upgrade
 from halfbyte.onnx_files import standardized
 
@@ -53,7 +53,7 @@ def tidy(proto: onnx.ModelProto) -> ir.Model:
         upgrade(model)
         fold(model)
     editor = Editor(model.graph)
-    editor.rewrite(_simplified)
+    editor.rewrite(simplified)
     passes.IdentityEliminationPass()(model)
     passes.RemoveUnusedNodesPass()(model)
     for node in list(model.graph):
@@ -82,38 +82,6 @@ def _weight(node: ir.Node) -> np.ndarray | None:
     if weight is None or weight.dtype != np.float32 or not weight.size:
         return None
     return weight if weight.ndim <= 2 + MOST_SPATIAL_AXES and varies(node.inputs[0]) else None
-
-
-def _simplified(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """Give an operator the form that has integer kernels, or that the fewest rules must know."""
-    match node.op_type:
-        case "HardSwish":
-            gate = editor.op("HardSigmoid", node.inputs[0], alpha=1 / 6, beta=0.5)
-            return editor.op("Mul", node.inputs[0], gate)
-        case "ReduceMean":
-            return _mean_as_pooling(editor, node)
-        case "BatchNormalization" if attribute(node, "training_mode"):
-            return _batch_statistics(editor, node)
-        case "Resize" if "axes" in node.attributes:
-            _resize_all_axes(editor, node)
-        case "Resize" if attribute(node, "coordinate_transformation_mode") == "asymmetric":
-            scales = constant_input(node, 2)
-            if scales is not None and scales.size and (scales == 1).all():
-                return editor.op("Identity", node.inputs[0])
-        case "Reshape":
-            _state_shape(editor, node)
-        case "Split" if "num_outputs" in node.attributes:  # Stated sizes suit older opsets too.
-            axis, shapes = attribute(node, "axis", 0), [value.shape for value in node.outputs]
-            if all(shape is not None and shape.is_static(axis) for shape in shapes):
-                set_inputs(node, [node.inputs[0], editor.integers([x[axis] for x in shapes if x])])
-                del node.attributes["num_outputs"]
-        case "AveragePool":
-            if max(window(node, "dilations", 1)) == 1:
-                node.attributes.pop("dilations", None)
-            same = attribute(node, "auto_pad", "").startswith("SAME")
-            if not same and not any(attribute(node, "pads", ())):
-                node.attributes.pop("count_include_pad", None)
-    return None
 
 
 def _canonicalize_layer(editor: Editor, node: ir.Node) -> bool:
@@ -239,60 +207,3 @@ def _is_by_channel(term: np.ndarray, layer: ir.Node, weight: np.ndarray) -> bool
         and term.size == shape[1]
         and shape[1] in (1, len(weight))
     )
-
-
-def _mean_as_pooling(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """GlobalAveragePool has an integer kernel and ReduceMean has none."""
-    x, axes = operand(node, 0), constant_input(node, 1)
-    if x.shape is None or axes is None or len(x.shape) < 3 or x.dtype != ir.DataType.FLOAT:
-        return None
-    if sorted(axes.ravel() % len(x.shape)) != list(range(2, len(x.shape))):
-        return None
-    pooled = editor.op("GlobalAveragePool", x)
-    return pooled if attribute(node, "keepdims", 1) else editor.op("Flatten", pooled)
-
-
-def _resize_all_axes(editor: Editor, node: ir.Node) -> None:
-    """ONNX Runtime overlooks `axes` when it moves a Resize to the layout of integer kernels."""
-    x, scales = operand(node, 0), constant_input(node, 2)
-    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    if x.shape is None or scales is None or not scales.size or crops:
-        node.replace_input_with(
-            0, editor.op("Reshape", x, editor.op("Shape", x))
-        )  # Stops the move.
-    else:
-        whole = np.ones(len(x.shape), np.float32)
-        whole[list(take_attribute(node, "axes"))] = scales
-        set_inputs(node, [x, None, editor.constant(whole)])
-
-
-def _state_shape(editor: Editor, node: ir.Node) -> None:
-    """Make a Reshape's target a constant, if each size is known or is the input's, written 0."""
-    source, result = operand(node, 0).shape, node.outputs[0].shape
-    if (target := constant(node.inputs[1])) is not None:
-        if target.all():
-            node.attributes.pop("allowzero", None)
-    elif source is not None and result is not None:
-        sizes = [size if isinstance(size, int) else 0 for size in result]
-        kept = [k < len(source) and not result.is_unknown_dim(k) and source[k] == result[k]
-                for k in range(len(result))]  # fmt: skip
-        if all(size > 0 or copied for size, copied in zip(sizes, kept, strict=True)):
-            node.replace_input_with(1, editor.integers(sizes))
-            node.attributes.pop("allowzero", None)
-
-
-def _batch_statistics(editor: Editor, node: ir.Node) -> ir.Value:
-    """Spell out BatchNorm's training mode, whose kernel writes over the constants that it reads."""
-    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
-        raise HalfbyteError(
-            "the model uses the statistics of a BatchNormalization in training mode; export it in "
-            "evaluation mode"
-        )
-    op, x, axes = editor.op, operand(node, 0), editor.integers([0, 2])
-    rows = op("Reshape", x, editor.integers([0, 0, -1]))
-    centred = op("Sub", rows, op("ReduceMean", rows, axes))
-    variance = op("ReduceMean", op("Mul", centred, centred), axes)
-    epsilon = editor.constant(np.float32(attribute(node, "epsilon", 1e-5)))
-    gamma, beta = (op("Reshape", term, editor.integers([-1, 1])) for term in node.inputs[1:3])
-    gain = op("Div", gamma, op("Sqrt", op("Add", variance, epsilon)))
-    return op("Reshape", op("Add", op("Mul", centred, gain), beta), op("Shape", x))

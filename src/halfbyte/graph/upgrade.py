@@ -16,6 +16,7 @@ from halfbyte.format.nodes import (
     attribute,
     operand,
     set_attributes,
+    set_inputs,
     take_attribute,
 )
 from halfbyte.format.opsets import BECAME_INPUTS, GRID_SAMPLE_MODES
@@ -67,7 +68,7 @@ def _upgraded(opset: int, editor: Editor, node: ir.Node) -> ir.Value | None:
         case "RoiAlign" if opset < 16:
             set_attributes(node, coordinate_transformation_mode="output_half_pixel")
         case "Scan" if opset < 9:
-            raise HalfbyteError("cannot use the Scan of opset 8; export the model at 9 or later")
+            _scan_each_sample(editor, node)
         case "Scatter":
             node.op_type = "ScatterElements"
         case "Softmax" | "LogSoftmax" | "Hardmax" if opset < 13:
@@ -117,6 +118,21 @@ def _resize(editor: Editor, node: ir.Node) -> ir.Value:
         x = resize(x, None, editor.op("Min", scales, one), mode=mode, nearest_mode="ceil")
         scales = editor.op("Max", scales, one)
     return resize(x, None, scales, mode=mode, nearest_mode="floor")
+
+
+def _scan_each_sample(editor: Editor, node: ir.Node) -> None:
+    """Scan had a batch axis first, which an outer Scan now walks along."""
+    lengths, *inputs = node.inputs
+    if lengths is not None:
+        raise HalfbyteError("cannot use a Scan with sequence_lens; export at opset 9 or later")
+    if directions := take_attribute(node, "directions"):
+        set_attributes(node, scan_input_directions=directions)
+    samples, results = ([ir.val(editor.fresh_name()) for _ in x] for x in (inputs, node.outputs))
+    inner = ir.node("Scan", samples, dict(node.attributes), outputs=results)
+    node.attributes.clear()
+    body = ir.Graph(samples, results, nodes=[inner], name="sample")
+    set_attributes(node, body=body, num_scan_inputs=len(inputs))
+    set_inputs(node, inputs)
 
 
 def _over_later_axes(editor: Editor, node: ir.Node) -> ir.Value | None:
