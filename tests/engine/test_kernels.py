@@ -1,38 +1,14 @@
 """Each kernel against int64 arithmetic or ONNX Runtime. `test_targets` repeats these on others."""
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from models import parsed, run
+from models import run
+from qdq import built, grid, layer, pair
 
 from halfbyte import Engine
 from halfbyte.engine import selection
-from halfbyte.format.nodes import name_layers
-from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
-from halfbyte.format.writer import write
-
-
-def grid(scale=1.0, zero=0, bits=8):
-    return ActivationGrid(np.array(scale, "f4"), np.array(zero, "u1"), np.array(bits, "u1"))
-
-
-def built(body, grids, layers=(), rank=4, **constants):
-    """Return a file that starts with `a = Identity(x)` and ends in `y`. Layers go by output."""
-    sides = ", H, W" * (rank == 4)
-    text = f"g (float[N, C{sides}] x) => (float[] y) {{ a = Identity(x) {body} }}"
-    model = ir.from_proto(parsed(text, **constants))
-    for node in model.graph:
-        node.name = node.outputs[0].name
-    name_layers(model.graph)
-    return write(Quantization(model, dict(layers), grids))
-
-
-def layer(codes, scale=1.0, bias=0):
-    count = len(codes)
-    scales, biases = np.full(count, scale, "f4"), np.full(count, bias, "i4")
-    return QuantizedLayer(codes.astype("i1"), np.full(count, 8, "u1"), scales, biases)
 
 
 def native(model, x, threads=1):
@@ -60,10 +36,6 @@ def drawn(rng, low, high, shape, style):
 
 
 STYLES = st.sampled_from(["uniform", "extremes", "constant"])
-
-
-def pair(low, high):
-    return st.lists(st.integers(low, high), min_size=2, max_size=2)
 
 
 def check_accumulators(data, codes_shape, groups, strides, dilations, bits, reach):

@@ -111,14 +111,25 @@ def test_bad_input_gets_an_error(quantized):
     assert np.isfinite(outputs(engine, x * np.nan)).all()
 
 
+def test_a_layer_that_reads_a_constant_is_left_to_onnx_runtime(quantized):
+    model = quantized.to_onnx()
+    first = next(node for node in model.graph.node if node.op_type == "Conv")
+    next(node for node in model.graph.node if first.input[0] in node.output).input[0] = "fixed"
+    codes = np.random.default_rng(0).integers(0, 255, SAMPLES[:1].shape, np.uint8)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(codes, "fixed"))
+    wanted = run(model, SAMPLES[:1])
+    got = outputs(Engine(model, everywhere=True), SAMPLES[:1])
+    np.testing.assert_allclose(got, wanted, atol=0.1 * wanted.std())
+
+
 def test_a_malformed_file_gets_an_error_or_a_result(quantized):
     rng, outcomes = np.random.default_rng(0), set()
-    for _ in range(250):
+    for _ in range(400):
         model = quantized.to_onnx()
         nodes, tensors = model.graph.node, model.graph.initializer
         node, tensor = nodes[rng.integers(len(nodes))], tensors[rng.integers(len(tensors))]
         number = int(rng.choice([-(2**40), -1, 0, 1, 2, 3, 5, 9, 2**31, 2**62]))
-        match rng.integers(5):
+        match rng.integers(8):
             case 0:
                 settable = [a for node in nodes for a in node.attribute if a.ints or a.i]
                 chosen = settable[rng.integers(len(settable))]
@@ -136,6 +147,12 @@ def test_a_malformed_file_gets_an_error_or_a_result(quantized):
                 ]
             case 4:
                 tensor.data_type = int(rng.choice([1, 2, 3, 6, 7, 10]))
+            case 5:
+                node.input[rng.integers(len(node.input))] = rng.choice([tensor.name, "", "nothing"])
+            case 6:
+                del (node.input, node.output, node.attribute)[rng.integers(3)][-1:]
+            case 7:
+                node.op_type = nodes[rng.integers(len(nodes))].op_type
         try:
             outcomes.add(outputs(Engine(model, everywhere=True), SAMPLES[:2]).ndim)
         except HalfbyteError:

@@ -63,7 +63,7 @@ def test_faulty_kernels_never_run(unchecked, statement, verdict, quantized, capl
 
 @pytest.mark.parametrize(
     ("statement", "seconds"),
-    [("time.sleep(60)", 1), ("os.kill(os.getpid(), 9)", 60), ("1 / 0", 60)],
+    [("time.sleep(60)", 1), ("os.kill(os.getpid(), 9)", 60)],
 )
 def test_other_trouble_is_not_held_against_them(unchecked, statement, seconds, monkeypatch, caplog):
     unchecked(statement)

@@ -196,7 +196,7 @@ class Lowering:
         require(255 * math.prod(kernel) < 2**31)
         largest = is_op(node, "MaxPool")
         target = new_tensor((*source.shape[:2], *sides), source.coding if largest else coding)
-        numbers["counts_padding"] = attribute(node, "count_include_pad", 0)
+        numbers["counts_padding"] = bool(attribute(node, "count_include_pad"))
         kind, gain = steps.MAXIMUM if largest else steps.AVERAGE, source.coding.scale / coding.scale
         self._add(operation, kind, source, target, gain=gain, **numbers)
         if target.coding == coding:

@@ -70,17 +70,17 @@ def _has_kernel(network: Quantization, node: ir.Node, output: ir.Value) -> bool:
         plain = output is node.outputs[0] and name_of(output) not in network.activations
         if not (plain and is_op(node, "Gemm")):
             return False
+    if is_op(node, "Add", "Mul", "Concat"):
+        variables = [constant(value) is None for value in node.inputs]
+        return all(coded) and (all(variables) if is_op(node, "Concat") else any(variables))
+    if constant(node.inputs[0]) is not None:
+        return False
     if is_op(node, *LAYERS):
         plain = is_op(node, "Conv") or all(
             attribute(node, k, v) == v for k, v in _PLAIN_GEMM.items()
         )
         rank = 4 if is_op(node, "Conv") else 2
         return coded[0] and plain and _is_sound(network.layers.get(name_of(node)), rank)
-    if is_op(node, "Add", "Mul", "Concat"):
-        variables = [constant(value) is None for value in node.inputs]
-        return all(coded) and (all(variables) if is_op(node, "Concat") else any(variables))
-    if constant(node.inputs[0]) is not None:
-        return False
     if is_op(node, *POOLS):
         return coded[0] and set(attribute(node, "dilations", [1])) == {1}
     if is_op(node, *VIEWS):

@@ -12,6 +12,7 @@ from halfbyte.engine.lowering import Lowering
 from halfbyte.engine.operations import Segment, coded_grid
 from halfbyte.engine.plan import Plan
 from halfbyte.engine.selection import WeightCache
+from halfbyte.engine.shapes import fixes_first_axis
 from halfbyte.engine.tensors import NoKernel, require
 from halfbyte.format.nodes import name_of
 from halfbyte.format.pieces import Piece, in_runtime
@@ -48,6 +49,7 @@ class KernelRunner:
         self._network, self.segment, self._threads, self.pool = network, segment, threads, pool
         self._fallback = runtime_runner(network, segment, threads)
         self._weights = cache
+        self._divisible = not any(fixes_first_axis(x.node) for x in segment.operations)
         self._idle: dict[object, list[Plan] | None] = {}
         self._lock = threading.Lock()
 
@@ -55,10 +57,15 @@ class KernelRunner:
         return {name: np.require(values[name], requirements="C") for name in self.segment.inputs}
 
     def run(self, values: Feeds) -> Feeds:
-        """Kernels treat each image alone, so a long batch runs in parts that fit the cache."""
+        """Kernels treat each index of axis 0 alone, so a long one runs in parts that fit in cache.
+
+        It does not where inputs differ in that axis, as when one is broadcast over it.
+        """
         feeds, parts = self.feeds(values), []
         lengths = {array.shape[:1] for array in feeds.values()}
-        count = max(lengths)[0] if len(lengths) == 1 and () not in lengths else 0
+        count = (
+            max(lengths)[0] if self._divisible and len(lengths) == 1 and () not in lengths else 0
+        )
         size = max(1, _PART_ELEMENTS * count // max(sum(x.size for x in feeds.values()), 1))
         for start in range(0, max(count, 1), size):
             part = {k: x[start : start + size] for k, x in feeds.items()} if size < count else feeds
@@ -92,6 +99,6 @@ class KernelRunner:
             with np.errstate(all="ignore"):
                 shapes = {name: array.shape for name, array in feeds.items()}
                 lowered = Lowering(self._network, self.segment, shapes, self._weights)
-        except (NoKernel, TypeError, ValueError, AttributeError):  # Or a malformed attribute.
+        except (NoKernel, TypeError, ValueError, AttributeError, LookupError):  # Or a damaged node.
             return None
         return Plan(lowered, self.segment.inputs, self.segment.outputs, self._threads)

@@ -4,13 +4,14 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
 
-from halfbyte.engine.operations import divide, pays
+from halfbyte.engine.operations import Segment, divide, pays
 from halfbyte.engine.runners import KernelRunner, coded_names, runtime_runner
 from halfbyte.engine.selection import WeightCache
 from halfbyte.engine.soundness import kernels_are_sound
@@ -70,37 +71,42 @@ class Engine:
         model = model.to_onnx() if isinstance(model, QuantizedModel) else model
         proto = model if isinstance(model, onnx.ModelProto) else read_onnx(model)[0]
         self.threads, self.notes = int(threads), notes_of(proto)
-        self.inputs = model_inputs(proto)
         self._pool = ThreadPoolExecutor(self.threads - 1) if self.threads > 1 else None
         self._runners: list[KernelRunner | Piece] = []
         with damaged_file():
+            self.inputs = model_inputs(proto)
             self._load(proto, everywhere)
         self._whole = (
             None
             if self._runners
             else open_session(proto.SerializeToString(), self.threads, alone=True)
         )
-        if self._runners:
-            self._warm_up()
+        if self._runners and isinstance(self._runners[0], KernelRunner):
+            self._warm_up(self._runners[0])
 
-    def _warm_up(self) -> None:
-        """Lay out the weights now if the input's size is known, so that the first call is fast."""
-        shapes = {x: (x.shape[0] or 1, *(n or 0 for n in x.shape[1:])) for x in self.inputs}
+    def _warm_up(self, first: KernelRunner) -> None:
+        """Lay out the weights now if the input's size is known, so that the first call is fast.
+
+        Other operators see no made-up input, on which a sound model may fail or never end.
+        """
+        specs = (x for x in self.inputs if x.name in first.segment.inputs)
+        shapes = {x: [n or int(axis == 0) for axis, n in enumerate(x.shape)] for x in specs}
         if all(0 < math.prod(shape) <= _WARMED_ELEMENTS for shape in shapes.values()):
-            self.run(None, {x.name: np.zeros(shape, x.dtype) for x, shape in shapes.items()})
+            with suppress(HalfbyteError):
+                first.run({x.name: np.zeros(shape, x.dtype) for x, shape in shapes.items()})
 
     def _load(self, proto: onnx.ModelProto, everywhere: bool) -> None:
         fed = {spec.name for spec in self.inputs}
         self._inputs = [Port.of(value) for value in proto.graph.input if value.name in fed]
         self._outputs = [Port.of(value) for value in proto.graph.output]
+        self._ranked = {x.name for x in proto.graph.input if x.type.tensor_type.HasField("shape")}
         sequences = any(node.op_type in SEQUENCE_MAKERS for node in proto.graph.node)
         if not self.notes or sequences or not (TARGET.x86 or everywhere):
             return
         network = read(proto)
         segments = divide(network, everywhere)
-        made = {name for segment in segments for name in segment.outputs}
         wanted = any(x.native for x in segments) if everywhere else pays(network, segments)
-        if wanted and all(port.name in made for port in self._outputs) and kernels_are_sound():
+        if wanted and self._is_wired(segments, fed) and kernels_are_sound():
             self._runners = [
                 KernelRunner(network, segment, self.threads, self._pool, WeightCache())
                 if segment.native
@@ -109,6 +115,15 @@ class Engine:
             ]
             coded = coded_names(network) & {port.name for port in self._outputs}
             self._codings = {name: Coding.of(network.activations[name]) for name in coded}
+
+    def _is_wired(self, segments: Sequence[Segment], fed: set[str]) -> bool:
+        """Say whether each segment finds its inputs, and together they make every output."""
+        made: set[str] = set()
+        for segment in segments:
+            if not set(segment.inputs) <= fed | made:
+                return False
+            made.update(segment.outputs)
+        return all(port.name in made for port in self._outputs)
 
     @property
     def instructions(self) -> str:
@@ -155,7 +170,7 @@ class Engine:
             fits = array.ndim == len(port.shape) and all(
                 n == m for n, m in pairs if isinstance(n, int)
             )
-            if array.dtype != dtype or not fits:
+            if array.dtype != dtype or (port.name in self._ranked and not fits):
                 raise HalfbyteError(
                     f"input {port.name} takes {dtype} {port.shape}, not {array.dtype} "
                     f"{list(array.shape)}; convert or reshape it"

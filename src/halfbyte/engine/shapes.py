@@ -39,7 +39,12 @@ def geometry(node: ir.Node, source: Tensor, kernel: Any) -> tuple[dict[str, int]
             isinstance(n, int) and 0 < n <= _LARGEST_WINDOW for n in (*kernel, *strides, *dilations)
         )
     )
-    require(len(attribute(node, "pads", [0] * 4)) == 4)
+    mode = attribute(node, "auto_pad", "NOTSET")
+    require(mode in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    require(mode == "NOTSET" or "pads" not in node.attributes)
+    require(
+        len(attribute(node, "pads", [0] * 4)) == 4 and attribute(node, "ceil_mode", 0) in (0, 1)
+    )
     pairs = padding(node, source.shape[2:], kernel)
     require(all(isinstance(n, int) and 0 <= n <= _LARGEST_WINDOW for pair in pairs for n in pair))
     numbers = dict(zip(("top", "bottom", "left", "right"), (*pairs[0], *pairs[1]), strict=True))
@@ -52,9 +57,20 @@ def geometry(node: ir.Node, source: Tensor, kernel: Any) -> tuple[dict[str, int]
         }
         room = source.shape[2 + k] + sum(pairs[k]) - (kernel[k] - 1) * dilations[k] - 1
         require(room >= 0)
+        # Where SAME windows leave two or more positions over, ONNX Runtime may skip the first ones.
+        require(not mode.startswith("SAME") or room % strides[k] < 2)
         rounds_up = is_op(node, *POOLS) and attribute(node, "ceil_mode")
         sides.append((room + (strides[k] - 1 if rounds_up else 0)) // strides[k] + 1)
     return numbers, (sides[0], sides[1])
+
+
+def _wanted_shape(reshape: ir.Node) -> list[int]:
+    return np.ravel(constant(reshape.inputs[1])).tolist()  # type: ignore[arg-type]
+
+
+def fixes_first_axis(node: ir.Node) -> bool:
+    """Say whether the node names a size for axis 0, and so treats a part of it differently."""
+    return is_op(node, "Reshape") and _wanted_shape(node)[:1] not in ([0], [-1])
 
 
 def viewed(node: ir.Node, source: Tensor) -> Tensor:
@@ -62,9 +78,9 @@ def viewed(node: ir.Node, source: Tensor) -> Tensor:
     images, height, width, channels = source.buffer.size
     flat, whole = (images, channels * height * width), (images, channels, height, width)
     if is_op(node, "Flatten"):
-        require(attribute(node, "axis", 1) == 1)
+        require(attribute(node, "axis", 1) in (1, 1 - len(source.shape)))
         return Tensor(source.buffer, flat)
-    wanted = np.ravel(constant(node.inputs[1])).tolist()  # type: ignore[arg-type]
+    wanted = _wanted_shape(node)
     require(wanted.count(-1) <= 1 and not (0 in wanted and attribute(node, "allowzero")))
     wanted = [
         source.shape[k] if n == 0 and k < len(source.shape) else n for k, n in enumerate(wanted)

@@ -42,7 +42,7 @@ class Coding:
         return self.zero, self.low - self.zero, self.high - self.zero
 
     def values(self, codes: np.ndarray) -> np.ndarray:
-        return (codes.astype(np.float32) - np.float32(self.zero)) * self.scale
+        return np.asarray((codes.astype(np.float32) - np.float32(self.zero)) * self.scale)
 
     def codes(self, values: np.ndarray) -> np.ndarray:
         return (np.rint(values / self.scale) + self.zero).clip(self.low, self.high).astype(np.uint8)

@@ -104,8 +104,11 @@ def processor() -> str:
 
 def _random_feeds(engine: Engine, images: Preprocessing, batch: int | None, sized: bool) -> Feeds:
     rng, feeds = np.random.default_rng(0), {}
+    free = any(spec.shape[:1] == (None,) for spec in engine.inputs)
     for spec in engine.inputs:
-        shape = [batch or spec.shape[0] or 1, *spec.shape[1:]]
+        shape = list(spec.shape)
+        if shape and not (free and shape[0]):  # Beside a batch, a fixed axis is something else.
+            shape[0] = batch or shape[0] or 1
         if (
             (layout := image_layout(spec))
             and (sized or None in shape)
