@@ -70,7 +70,7 @@ def read_table(path: Path, likeness: Likeness) -> Iterator[tuple[str, int]]:
             f"line {line} of {path} titles no column of class numbers; give one the title 'label'"
         )
     counts = [_whole(_bare(row.fields[0])) for row in listed]
-    counted = first > 0 and counts in (list(range(k, k + len(counts))) for k in (0, 1))
+    counted = first > 0 and any(counts == list(range(k, k + len(counts))) for k in (0, 1))
     for row, cells in zip(rows, table, strict=True):
         place = f"line {row.line} of {path}"
         if columns and _lines_up(row, cells, len(titles)):
