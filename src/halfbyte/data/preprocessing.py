@@ -183,7 +183,8 @@ def _numbers(name: str, value: Any) -> tuple[float, ...]:
 def unknown_range(finding: str = "") -> HalfbyteError:
     return HalfbyteError(
         f"the model's input range is not known{finding}; give --mean and --std (0 and 1 for pixels "
-        "in 0..1, 0 and 1/255 for 0..255), or --data with float arrays that are ready to feed"
+        "in 0..1, 0 and 1/255 for 0..255, 0.485,0.456,0.406 and 0.229,0.224,0.225 for "
+        "torchvision's models), or --data with float arrays that are ready to feed"
     )
 
 

@@ -1,27 +1,31 @@
-"""Find out by measurement whether a bare classifier takes the usual ImageNet normalisation."""
+"""Find out by measurement whether a bare ImageNet classifier takes the usual normalisation."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageStat
 
-from halfbyte.data.preprocessing import Levels, Preprocessing, unknown_range
+from halfbyte.data.preprocessing import Preprocessing, unknown_range
 from halfbyte.data.samples import Sample
 from halfbyte.metrics import are_probabilities, class_count, log_chances
 from halfbyte.runtime import Session
 
-# ImageNet's range contains those of the next two, so ranges calibrated on it clip neither.
-_CONVENTIONS: dict[str, tuple[Levels, Levels]] = {
-    "ImageNet's": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    "-1..1": (0.5, 0.5),
-    "0..1": (0.0, 1.0),
-    "0..255": (0.0, 1 / 255),
-    "-128..127": (0.5, 1 / 255),
-}
-_PICTURES = 16
-_LEAST_RECOGNITION = 0.3
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Many models are surer of pictures with more contrast than they were trained on, so beating the
+# narrower ranges is not enough: the usual one has to be a peak. A model for 0..255 fails there too.
+_RIVALS = (
+    Preprocessing(0.5, 0.5),
+    Preprocessing(0, 1),
+    Preprocessing(_MEAN, [std / 2 for std in _STD]),
+    Preprocessing(_MEAN, _STD, bgr=True),
+)
+# Other data sets have levels of their own, which are too near to ImageNet's to be told from them.
+_IMAGENET_CLASSES = (1000, 1001)
+_ROUND, MOST_PICTURES = 32, 128
+_LEAST_CONTRAST = 0.18  # Photos have a deviation of 0.22. Faded ones would favour a wider range.
+_LEAST_GAIN = 0.04  # In nats. Inception v3, which takes -1..1, gains 0.03 from ImageNet's range.
+_STANDARD_ERRORS = 3
 
 log = logging.getLogger("halfbyte")
 
@@ -29,37 +33,55 @@ log = logging.getLogger("halfbyte")
 def measure_convention(
     session: Session, samples: Sequence[Sample], given: Preprocessing
 ) -> Preprocessing:
-    """Return `given` with ImageNet's mean and deviation if the model shows that it takes them.
+    """Return `given` with ImageNet's mean and deviation if they clearly beat every rival.
 
     Otherwise the user has to say.
     """
-    spread = samples[:: -(-len(samples) // _PICTURES)]
-    if len(spread) < 4 or 3 not in session.inputs[0].shape[1::2]:
+    if len(samples) < _ROUND or given.bgr or 3 not in session.inputs[0].shape[1::2]:
         raise unknown_range()
-    options = {name: replace(given, mean=m, std=s) for name, (m, s) in _CONVENTIONS.items()}
-    scores = {name: _recognition(session, spread, option) for name, option in options.items()}
-    usual, best = next(iter(options)), max(scores, key=scores.__getitem__)
-    if scores[best] < _LEAST_RECOGNITION:
-        raise unknown_range()
-    if scores[usual] < 0.9 * scores[best]:
-        raise unknown_range(f" (it recognises these images best as {best})")
-    log.warning(
-        "No --mean or --std: using ImageNet's, since the model recognises these images with them "
-        "(score %.2f; best of %d other conventions %.2f).",
-        scores.pop(usual), len(scores), max(scores.values()),
-    )  # fmt: skip
-    return options[usual]
+    usual = Preprocessing(_MEAN, _STD).over(given)
+    rivals = [rival.over(given) for rival in _RIVALS]
+    scores: dict[Preprocessing, list[np.ndarray]] = {option: [] for option in (usual, *rivals)}
+    contrasts = []
+    for pictures in _rounds(samples):
+        for picture in pictures:
+            contrasts.append(np.mean(ImageStat.Stat(picture).stddev) / 255)
+            for option in (usual, *rivals):
+                outputs = session.run(Sample([picture]).feeds(session.inputs, option))
+                if class_count(outputs) not in _IMAGENET_CLASSES:
+                    raise unknown_range()
+                scores[option].append(outputs[0].ravel())
+        if len(contrasts) < _ROUND or np.mean(contrasts) < _LEAST_CONTRAST:
+            break
+        told = _information(scores[usual])
+        gains = {rival: told - _information(scores[rival]) for rival in rivals}
+        if any(gain.mean() <= 0 for gain in gains.values()):
+            break
+        rivals = [rival for rival in rivals if not _is_clear(gains[rival])]
+        if not rivals:
+            log.warning(
+                "No --mean or --std: using ImageNet's, with which the model tells these images "
+                "apart clearly best."
+            )
+            return usual
+    raise unknown_range()
 
 
-def _recognition(session: Session, samples: Sequence[Sample], option: Preprocessing) -> float:
-    """Return how much more a picture's classes overlap with its mirror image's than others'."""
-    sides: list[list[np.ndarray]] = [[], []]
-    for picture in filter(None, (sample.picture for sample in samples)):
-        for side, view in zip(sides, (picture, ImageOps.mirror(picture)), strict=True):
-            outputs = session.run(Sample([view]).feeds(session.inputs, option))
-            if not class_count(outputs):
-                raise unknown_range()
-            side.append(np.exp(log_chances(outputs[0], are_probabilities(outputs[0]))[0]))
-    overlap = np.minimum(np.array(sides[0])[:, None], np.array(sides[1])).sum(2)
-    same = np.eye(len(overlap), dtype=bool)
-    return float(np.nan_to_num(overlap[same].mean() - overlap[~same].mean()))
+def _rounds(samples: Sequence[Sample]) -> Iterator[Iterator[Image.Image]]:
+    """Samples are often sorted by class, so each round is drawn from all of them."""
+    order = np.random.default_rng(0).permutation(len(samples))[:MOST_PICTURES]
+    for start in range(0, len(order), _ROUND):
+        yield filter(None, (samples[index].picture for index in order[start : start + _ROUND]))
+
+
+def _information(rows: list[np.ndarray]) -> np.ndarray:
+    """Return each picture's KL(its classes ‖ all pictures' classes), as in the Inception Score."""
+    scores = np.array(rows)
+    with np.errstate(all="ignore"):
+        logs = log_chances(scores, are_probabilities(scores))
+        return (np.exp(logs) * (logs - np.logaddexp.reduce(logs) + np.log(len(logs)))).sum(1)
+
+
+def _is_clear(gains: np.ndarray) -> bool:
+    error = gains.std(ddof=1) / np.sqrt(len(gains))
+    return bool(gains.mean() - _STANDARD_ERRORS * error > _LEAST_GAIN)
