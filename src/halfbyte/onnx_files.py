@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
@@ -60,7 +61,7 @@ def read_onnx(path: PathLike) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
     parts = list(_parts(model, file))
     try:
         others = _load_external(file, _external(parts))
-    except (OSError, ValueError, KeyError, RuntimeError) as error:  # The last is a loop of links.
+    except (OSError, ValueError, TypeError, RuntimeError) as error:  # The last is a loop of links.
         raise HalfbyteError(
             f"cannot read the external data of {file}: {brief(error)}; keep it beside the model"
         ) from error
@@ -117,10 +118,9 @@ def _load_external(file: Path, tensors: list[onnx.TensorProto]) -> set[Path]:
     for tensor in tensors:
         info = ExternalDataInfo(tensor)
         source, start = _data_file(file, info.location), info.offset or 0
-        itemsize = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        rest = source.stat().st_size - start
-        length = info.length or min(rest, math.prod(tensor.dims) * itemsize)
-        if not 0 <= start <= start + length <= start + rest:
+        bits = math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth
+        length = info.length or math.ceil(bits / 8)
+        if not 0 <= start <= start + length <= source.stat().st_size:
             raise ValueError(f"{info.location} is cut short")
         spans.append((source, start, length))
     _check_size(file, file.stat().st_size + sum(length for _, _, length in spans))

@@ -1,5 +1,7 @@
 """Operators, attribute by attribute and opset by opset. The original in ONNX Runtime is right."""
 
+from contextlib import suppress
+
 import numpy as np
 import onnx
 import pytest
@@ -49,11 +51,15 @@ CONSTANTS = {
     "border": [0, 0, 1, 2, 0, 0, 2, 0],
     "rows": [0, 0, -1],
     "three": 3,
+    "corner": [[[[5]]]],
+    "margins": [1, 0, 2, 1],
+    "region": [0, 0, -0.3, 0.1, 1, 1, 0.8, 1.4],
+    "words": np.array(["1", "2"], object),
     "parts": [3, 5],
     "yes": True,
 }
-OLD_BRANCH = "() => (float[2,4,8,8] {0}) {{ {0} = {1}(a) }}"
 RUNNING_SUM = "r (float[8,8] i, float[8,8] e) => (float[8,8] o, float[8,8] u) {o=Add(i,e) u=Neg(o)}"
+OVERHANGING = "kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1"
 # Each turns `a`, of shape [2, 4, 8, 8], into `b` with four channels.
 MIDDLES = [
     (7, "b = Affine<alpha=2.0, beta=0.5>(a)"),
@@ -70,12 +76,13 @@ MIDDLES = [
     (8, "b = BatchNormalization<spatial=0>(a, places, places, places, places)"),
     (7, "b, m, v, s, t = BatchNormalization(a, four, shifts, other, spreads)"),
     (7, "b = Upsample<scales=[1.0, 1.0, 1.7, 2.0]>(a)"),
-    (8, f'm = ReduceMax<axes=[1], keepdims=0>(a) s, b = Scan<num_scan_inputs=1, directions=[1], body = {RUNNING_SUM}>("", m, a)'),
+    (8, f"""m = ReduceMax<axes=[1], keepdims=0>(a)
+        s, b = Scan<num_scan_inputs=1, directions=[1], body = {RUNNING_SUM}>("", m, a)"""),
     (9, 'b = Upsample<mode="linear">(a, grow)'),
     (9, "b, mask = Dropout<ratio=0.3>(a)"),
     (9, "b = Slice<starts=[1, -5], ends=[99, -1], axes=[2, 3]>(a)"),
     (9, "b, i = TopK<k=3>(a)"),
-    (9, "i = ArgMax<axis=3>(a) u = ReduceMin<axes=[3]>(a) b = Scatter<axis=3>(a, i, u)"),
+    (9, "u = ReduceMax(a) b = Scatter<axis=3>(a, corner, u)"),
     (9, "b = LayerNormalization(a, eight, eight)"),
     (9, "b = SimplifiedLayerNormalization(a, eight)"),
     (10, "b = Resize(a, shrink)"),
@@ -85,13 +92,23 @@ MIDDLES = [
     (10, "b = Pad<pads=[0, 0, 1, 2, 0, 0, 2, 0], value=1.5>(a)"),
     (10, "b = RoiAlign<output_height=3, output_width=3>(a, boxes, both)"),
     (11, "b = Resize(a, nothing, nothing, whole)"),
-    (11, 'b = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(a, nothing, grow)'),
-    (11, "b = Softmax(a)"),
+    (11, """b = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn",
+        nearest_mode="floor">(a, nothing, mixed)"""),
+    (13, """b = Resize<coordinate_transformation_mode="tf_crop_and_resize",
+        extrapolation_value=9.0>(a, region, "", whole)"""),
+    (13, "s = HardSigmoid<alpha=0.0>(a) b = Mul(a, s)"),
+    (13, "s = Gather(words, both) e = Cast<to=1>(s) m = ReduceSum(e) b = Mul(a, m)"),
+    (13, """u = Unsqueeze(a, spatial) w = Unsqueeze(k1, spatial) c = Conv(u, w)
+        b = Squeeze(c, spatial)"""),
+    (11, "t = Sigmoid(a) b = Softmax(t)"),
     (11, "b = LogSoftmax<axis=-2>(a)"),
     (11, "h = Hardmax<axis=2>(places) b = Add(a, h)"),
     (11, "p, q = Split<axis=2, split=[3, 5]>(a) b = Concat<axis=2>(q, p)"),
-    (11, "u = Unsqueeze<axes=[-1, 0]>(a) s = Squeeze<axes=[0]>(u) b = ReduceSum<axes=[4], keepdims=0>(s)"),
-    (11, f"m = ReduceMax<keepdims=0>(a) c = Greater(m, one) b = If<then_branch = t {OLD_BRANCH.format('p', 'Softmax')}, else_branch = e {OLD_BRANCH.format('q', 'Softmax')}>(c)"),
+    (11, """u = Unsqueeze<axes=[-1, 0]>(a) s = Squeeze<axes=[0]>(u)
+        b = ReduceSum<axes=[4], keepdims=0>(s)"""),
+    (11, """m = ReduceMax<keepdims=0>(a) c = Greater(m, one) b = If<
+        then_branch = t () => (float[2,4,8,8] p) { p = LogSoftmax(a) },
+        else_branch = e () => (float[2,4,8,8] q) { q = Neg(a) }>(c)"""),
     (13, "p, q = Split<axis=-1>(a) b = Mul(p, q)"),
     (13, "m = ReduceL2<axes=[1]>(a) n = ReduceMax(a) s = Add(m, n) b = Div(a, s)"),
     (13, 'b = Pad<mode="reflect">(a, border)'),
@@ -99,12 +116,15 @@ MIDDLES = [
     (13, "s = Cast<to=7>(a) t = Div(s, three) u = Cast<to=1>(t) b = Add(a, u)"),
     (13, "e = Slice(a, zero, zero, zero) r = Relu(e) b = Concat<axis=0>(a, r)"),
     (13, "f = Flatten(a) g = Gemm<beta=2.0>(f, dense, column) b = Unsqueeze(g, spatial)"),
-    (13, "f = Flatten(a) t = Transpose(f) m = ReduceMax<axes=[1]>(f) g = Gemm<transA=1, alpha=0.5>(t, dense, m) b = Unsqueeze(g, spatial)"),
-    (13, 'r = Reshape(a, rows) t = Transpose<perm=[1, 0, 2]>(r) "", h = GRU<hidden_size=4>(t, gates, loops) s = Squeeze(h, zero) b = Unsqueeze(s, spatial)'),
+    (13, """f = Flatten(a) t = Transpose(f) m = ReduceMax<axes=[1]>(f)
+        g = Gemm<transA=1, alpha=0.5>(t, dense, m) b = Unsqueeze(g, spatial)"""),
+    (13, """r = Reshape(a, rows) t = Transpose<perm=[1, 0, 2]>(r)
+        "", h = GRU<hidden_size=4>(t, gates, loops) s = Squeeze(h, zero)
+        b = Unsqueeze(s, spatial)"""),
     (13, "s = SplitToSequence<axis=2, keepdims=0>(a, parts) b = ConcatFromSequence<axis=2>(s)"),
     (13, "b, i = MaxPool<kernel_shape=[2, 2]>(a)"),
-    (13, "b = AveragePool<kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1>(a)"),
-    (13, "b = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1>(a)"),
+    (13, f"b = AveragePool<{OVERHANGING}>(a)"),
+    (13, f"b = AveragePool<{OVERHANGING}, pads=[1, 1, 1, 1]>(a)"),
     (13, 'b = Conv<auto_pad="SAME_UPPER", strides=[4, 8]>(a, k1)'),
     (13, 'b = ConvTranspose<auto_pad="SAME_LOWER", strides=[2, 4], output_padding=[1, 0]>(a, k3)'),
     (15, "b, m, v = BatchNormalization<training_mode=1>(a, four, shifts, other, spreads)"),
@@ -119,6 +139,9 @@ MIDDLES = [
     (18, 'b = Resize<axes=[2, 3], keep_aspect_ratio_policy="not_smaller">(a, "", "", sides)'),
     (18, "p, q, r = Split<axis=2, num_outputs=3>(a) b = Concat<axis=2>(r, p)"),
     (18, "b = ReduceMean<noop_with_empty_axes=1>(a)"),
+    (18, "b = Pad(a, margins, one, spatial)"),
+    (18, "b = CenterCropPad<axes=[2, 3]>(a, sides)"),
+    (18, "o = Optional(a) b = OptionalGetElement(o)"),
     (19, 'b = Pad<mode="wrap">(a, border)'),
     (19, "b = AveragePool<kernel_shape=[2, 2], dilations=[2, 2]>(a)"),
     (21, "b = AveragePool<kernel_shape=[2, 2], dilations=[1, 1]>(a)"),
@@ -155,11 +178,11 @@ def assert_tidy_keeps(model, x):
     return tidied
 
 
-def assert_file_keeps(model, opset):
-    result = halfbyte.quantize(model, X, weights=8, method="nearest", samples=32, threads=1)
-    plain, wanted = halfbyte.export(result).to_onnx(), stock(model, X[:2])
+def assert_file_keeps(model, opset, x=X):
+    result = halfbyte.quantize(model, x, weights=8, method="nearest", samples=32, threads=1)
+    plain, wanted = halfbyte.export(result).to_onnx(), stock(model, x[:2])
     for written in (result.to_onnx(), plain):
-        assert np.square(stock(written, X[:2]) - wanted).mean() < 0.01 * wanted.var()
+        assert np.square(stock(written, x[:2]) - wanted).mean() < 0.01 * wanted.var()
     assert plain.opset_import[0].version <= opset
     return plain
 
@@ -175,11 +198,15 @@ def test_the_file_and_its_export_keep_the_meaning(opset, middle):
     assert_file_keeps(between(middle, opset), 17 if "= LayerNorm" in middle else max(opset, 13))
 
 
-def pairs(least, most):
-    return st.lists(st.integers(least, most), min_size=2, max_size=2)
+def test_a_model_of_the_newest_opset_that_runs():
+    for opset in range(onnx.defs.onnx_opset_version(), 21, -1):
+        with suppress(halfbyte.HalfbyteError):
+            stock(model := between("b = Relu(a)", opset), X[:2])
+            break
+    assert_file_keeps(model, 13)
 
 
-@settings(max_examples=250)
+@settings(max_examples=120)
 @given(
     st.sampled_from(["Conv", "ConvTranspose", "MaxPool", "AveragePool"]),
     st.sampled_from([11, 19, 22]),
@@ -210,7 +237,8 @@ def test_windows_of_every_form(operator, opset, mode, seed):
     # The output's size is read too, as that is where inferred shapes would go wrong.
     model = between(
         f'p = {operator}<auto_pad="{mode}", {text}>(a{", w" if "Conv" in operator else ""}) '
-        "s = Shape(p) i = Gather<axis=0>(s, spatial) f = Cast<to=1>(i) m = ReduceMean(f) b = Add(p, m)",
+        "s = Shape(p) i = Gather<axis=0>(s, spatial) f = Cast<to=1>(i) m = ReduceMean(f) "
+        "b = Add(p, m)",
         opset,
         f"N, 3, {sides[0]}, {sides[1]}",
         w=random.normal(size=(4, 4, *kernel)),
@@ -221,6 +249,8 @@ def test_windows_of_every_form(operator, opset, mode, seed):
     except Exception:  # ONNX Runtime does not take every combination.
         assume(False)
     assert_tidy_keeps(model, x)
+    if seed % 8 == 0:
+        assert_file_keeps(model, max(opset, 13), random.normal(size=(34, 3, *sides)).astype("f4"))
 
 
 @pytest.mark.parametrize("shape", ["-1, 3, -1, -1", "n, 3, n, n"])

@@ -58,17 +58,21 @@ def older_forms(proto: onnx.ModelProto) -> Iterator[onnx.ModelProto]:
     newest = ir.from_proto(proto)
     current = newest.opset_imports[""]
     for opset in range(min(_OLDEST, current), current + 1):
-        model = newest.clone()
-        try:
-            Editor(model.graph).rewrite(partial(_lowered, current, opset))
-        except _TooOld:
-            continue
-        model.opset_imports[""] = opset
-        model.ir_version = onnx.helper.find_min_ir_version_for(
-            [onnx.helper.make_opsetid("", opset)]
-        )
-        RemoveUnusedNodesPass()(model)
-        yield ir.to_proto(model)
+        if (model := at_opset(newest, opset)) is not None:
+            yield ir.to_proto(model)
+
+
+def at_opset(newer: ir.Model, opset: int) -> ir.Model | None:
+    """Return a copy at an opset from 13 to the model's own, if that has its operators."""
+    model = newer.clone()
+    try:
+        Editor(model.graph).rewrite(partial(_lowered, newer.opset_imports[""], opset))
+    except _TooOld:
+        return None
+    model.opset_imports[""] = opset
+    model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    RemoveUnusedNodesPass()(model)
+    return model
 
 
 def _lowered(current: int, opset: int, editor: Editor, node: ir.Node) -> ir.Value | None:

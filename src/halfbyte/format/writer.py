@@ -224,5 +224,6 @@ def _shorten(model: ir.Model) -> None:
     names = [name for name in short if name not in taken]
     for value in graph.initializers.values():  # Renaming would write through to a shared tensor.
         assert value.const_value is not None
-        value.const_value = ir.tensor(value.const_value.numpy(), name=value.name)
+        kind = ir.StringTensor if value.const_value.dtype.is_string() else ir.tensor
+        value.const_value = kind(value.const_value.numpy(), name=value.name)
     ir.convenience.rename_values(inner, names[: len(inner)])

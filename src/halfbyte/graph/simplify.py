@@ -10,6 +10,7 @@ from halfbyte.format.nodes import (
     constant,
     constant_input,
     operand,
+    set_attributes,
     set_inputs,
     take_attribute,
     window,
@@ -28,12 +29,17 @@ def simplified(editor: Editor, node: ir.Node) -> ir.Value | None:
             return _batch_statistics(editor, node)
         case "SimplifiedLayerNormalization" if not any(x.name for x in node.outputs[1:]):
             return _root_mean_square_norm(editor, node)
-        case "Resize" if "axes" in node.attributes:
-            _resize_all_axes(editor, node)
-        case "Resize" if attribute(node, "coordinate_transformation_mode") == "asymmetric":
-            scales = constant_input(node, 2)
-            if scales is not None and scales.size and (scales == 1).all():
-                return editor.op("Identity", node.inputs[0])
+        case "HardSigmoid" if attribute(node, "alpha", 0.2) <= 0:  # Gates are taken to rise.
+            terms = attribute(node, "alpha"), attribute(node, "beta", 0.5), 0, 1
+            alpha, beta, *bounds = (editor.shared_constant(np.float32(term)) for term in terms)
+            line = editor.op("Add", editor.op("Mul", node.inputs[0], alpha), beta)
+            return editor.op("Clip", line, *bounds)
+        case "Resize":
+            return _resize(editor, node)
+        case "Pad" if any(node.inputs[3:]):
+            _pad_all_axes(editor, node)
+        case "CenterCropPad" if "axes" in node.attributes:
+            _keep_layout(editor, node)
         case "Reshape":
             _state_shape(editor, node)
         case "Split" if "num_outputs" in node.attributes:  # Stated sizes suit older opsets too.
@@ -61,17 +67,43 @@ def _mean_as_pooling(editor: Editor, node: ir.Node) -> ir.Value | None:
     return pooled if attribute(node, "keepdims", 1) else editor.op("Flatten", pooled)
 
 
-def _resize_all_axes(editor: Editor, node: ir.Node) -> None:
-    """ONNX Runtime overlooks `axes` when it moves a Resize to the layout of integer kernels."""
+def _resize(editor: Editor, node: ir.Node) -> ir.Value | None:
     x, scales = operand(node, 0), constant_input(node, 2)
-    crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    if x.shape is None or scales is None or not scales.size or crops:
-        flat = editor.op("Flatten", x)  # A change of layout does not pass this.
-        node.replace_input_with(0, editor.op("Reshape", flat, editor.op("Shape", x)))
-    else:
+    known = scales is not None and scales.size
+    mapping = attribute(node, "coordinate_transformation_mode")
+    rounding = attribute(node, "mode", "nearest"), attribute(node, "nearest_mode")
+    if mapping == "tf_half_pixel_for_nn" and rounding == ("nearest", "floor"):  # It is deprecated.
+        set_attributes(
+            node, coordinate_transformation_mode="half_pixel", nearest_mode="round_prefer_ceil"
+        )
+    if mapping == "tf_crop_and_resize":
+        # It adds a value of its own, so its input's grid and channel factors must end before it.
+        node.replace_input_with(0, editor.op("Sum", x))
+    elif known and "axes" in node.attributes and x.shape is not None:
         whole = np.ones(len(x.shape), np.float32)
         whole[list(take_attribute(node, "axes"))] = scales
         set_inputs(node, [x, None, editor.constant(whole)])
+    elif known and mapping == "asymmetric" and np.all(scales == 1):
+        return editor.op("Identity", x)
+    if "axes" in node.attributes:
+        _keep_layout(editor, node)
+    return None
+
+
+def _pad_all_axes(editor: Editor, node: ir.Node) -> None:
+    x, pads, axes = operand(node, 0), constant_input(node, 1), constant_input(node, 3)
+    if x.shape is None or pads is None or axes is None:
+        _keep_layout(editor, node)
+    else:
+        whole = np.zeros((2, len(x.shape)), np.int64)
+        whole[:, axes] = pads.reshape(2, -1)
+        set_inputs(node, [x, editor.integers(whole.ravel()), node.inputs[2]])
+
+
+def _keep_layout(editor: Editor, node: ir.Node) -> None:
+    """Stop ONNX Runtime from moving a node to its integer kernels' layout, as it forgets `axes`."""
+    x = operand(node, 0)
+    node.replace_input_with(0, editor.op("Reshape", editor.op("Flatten", x), editor.op("Shape", x)))
 
 
 def _state_shape(editor: Editor, node: ir.Node) -> None:

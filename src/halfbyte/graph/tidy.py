@@ -27,6 +27,7 @@ from halfbyte.format.nodes import (
     varies,
     window,
 )
+from halfbyte.format.opsets import at_opset
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
 from halfbyte.graph.folding import fold, inferred_shapes
 from halfbyte.graph.operators import MOST_SPATIAL_AXES
@@ -36,6 +37,7 @@ from halfbyte.graph.upgrade import inline_functions, upgrade
 from halfbyte.onnx_files import standardized
 
 _QUANTIZED = {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
+_NEWEST_OPSET = 27  # After it, ONNX Runtime 1.32 has no QuantizeLinear.
 _MASK = 1e4  # Adding this or more hides a value, and would swamp a layer's grid or bias.
 
 
@@ -64,6 +66,8 @@ def tidy(proto: onnx.ModelProto) -> ir.Model:
     passes.RemoveUnusedNodesPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
     name_layers(model.graph)
+    if model.opset_imports[""] > _NEWEST_OPSET:
+        return at_opset(model, _NEWEST_OPSET) or model
     return model
 
 
