@@ -7,6 +7,9 @@ from pathlib import Path
 from timeit import timeit
 from typing import Annotated, Any
 
+import halfbyte  # noqa: F401  It turns telemetry off, and so comes first.
+
+# isort: split
 import numpy as np
 import onnxruntime
 import onnxruntime.quantization

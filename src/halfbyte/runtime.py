@@ -15,6 +15,9 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from halfbyte.batching import Feeds, Rows, batch_length, fill_batch, is_one_row, try_rows
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.onnx_graphs import before_selection, random_nodes, seed_draws, selected_values
+from halfbyte.telemetry import switch_off
+
+switch_off()  # Again, now that it has loaded: its Windows builds ignore the variable.
 
 _INTEGER_KERNELS = {"QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat"}
 _NUMBER_TYPES = set(onnx.helper.get_all_tensor_dtypes()) - {onnx.TensorProto.STRING}

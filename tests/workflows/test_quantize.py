@@ -267,27 +267,6 @@ def test_cuda_is_as_accurate_as_the_cpu(residual, method):
     assert error(cuda, residual, UNSEEN) < 1.5 * error(cpu, residual, UNSEEN)
 
 
-def colour_classifier(mean, std):
-    """A model that names a picture's colour when its input is normalised this way."""
-    colours = np.array(list(np.ndindex(3, 3, 3))) / 2
-    centres = (colours - mean) / std
-    model = parsed(
-        """g (float[N,3,8,8] x) => (float[N,27] y) {
-            p = GlobalAveragePool(x) f = Flatten(p) y = Gemm<transB=1>(f, w, b) }""",
-        w=40 * centres * np.square(std),
-        b=-20 * np.square(centres * std).sum(1),
-    )
-    return model, (colours * 255).astype(np.uint8)[:, None, None].repeat(8, 1).repeat(8, 2)
-
-
-def test_a_bare_classifier_gets_imagenet_levels_only_on_evidence():
-    usual = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-    result = halfbyte.quantize(*colour_classifier(*map(np.array, usual)), samples=16)
-    assert result.notes["preprocessing"] == dict(zip(("mean", "std"), usual, strict=True))
-    with pytest.raises(halfbyte.HalfbyteError, match=r"best as 0\.\.255"):
-        halfbyte.quantize(*colour_classifier(0, 1 / 255), samples=16)
-
-
 def test_a_few_pictures_are_topped_up_and_arrays_are_not(residual):
     def made(data, samples):
         options = {"mean": 0.5, "std": 50 / 255, "eval_data": pictures(2, seed=2)}

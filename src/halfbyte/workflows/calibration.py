@@ -18,10 +18,9 @@ from halfbyte.errors import HalfbyteError
 from halfbyte.progress import Tracker
 from halfbyte.runtime import Session
 from halfbyte.storage import Budget, FeedShelf
-from halfbyte.workflows.conventions import measure_convention
+from halfbyte.workflows.conventions import MOST_PICTURES, measure_convention
 
 MEMORY_BUDGET = 512 << 20
-_TRIAL_PICTURES = 32
 _TOPPED_UP_VALUES = 256 * 3 * 320 * 320
 _VIEWS = 8  # More views of one picture teach less than a synthetic picture does.
 
@@ -116,9 +115,12 @@ def gather(
         first = next(stream)
         stream, pictures = itertools.chain([first], stream), first.picture is not None
         if pictures and not preprocessing.knows_range(inputs[0]):
-            trial = list(itertools.islice(stream, _TRIAL_PICTURES))
+            if isinstance(data, Iterator):  # It can be read only once.
+                trial = list(itertools.islice(stream, MOST_PICTURES))
+                stream = itertools.chain(trial, stream)
+            else:
+                trial = list(read_samples(data, session, limit=MOST_PICTURES, seed=seed))
             preprocessing = measure_convention(session, trial, preprocessing)
-            stream = itertools.chain(trial, stream)
 
     samples, origins = FeedShelf(budget), []
 
