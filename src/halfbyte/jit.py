@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import os
 import shutil
 import sys
 import tempfile
@@ -45,8 +46,13 @@ class _Cache(FunctionCache):
 @cache
 def _private_folder() -> str:
     """Numba's cache holds pickles, so a folder that another user could prepare will not do."""
-    folder = tempfile.mkdtemp(prefix="halfbyte-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    folder, owner = tempfile.mkdtemp(prefix="halfbyte-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # A forked process inherits this call.
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 

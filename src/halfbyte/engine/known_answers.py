@@ -99,7 +99,7 @@ class Example:
 def windows(x: np.ndarray, kernel: Sequence[int], pads: Sequence[int], fill: float = 0) -> Any:
     """Return [images, channels, y, x, kernel row, kernel column]."""
     padded = np.pad(x, [(0, 0), (0, 0), pads[::2], pads[1::2]], constant_values=fill)
-    return np.lib.stride_tricks.sliding_window_view(padded, kernel, (2, 3))  # type: ignore[call-overload]
+    return np.lib.stride_tricks.sliding_window_view(padded, kernel, (2, 3))
 
 
 def every_kernel(count: int, channels: int) -> Example:
@@ -129,7 +129,7 @@ def every_kernel(count: int, channels: int) -> Example:
     node("Concat", [a, total], np.concatenate([x, values[total]], 1), axis=1)
     node("LeakyRelu", [a], np.maximum(x, x / 4), alpha=0.25)
     pool: dict[str, Any] = {"kernel_shape": [2, 3], "pads": [1, 1, 1, 1]}
-    seen = windows(x, *pool.values(), fill=np.nan)
+    seen = windows(x, pool["kernel_shape"], pool["pads"], np.nan)
     node("MaxPool", [a], np.nanmax(seen, (4, 5)), **pool)
     node("AveragePool", [a], np.nanmean(seen, (4, 5)), **pool)
     node("AveragePool", [a], np.nansum(seen, (4, 5)) / 6, count_include_pad=1, **pool)
