@@ -27,6 +27,8 @@ def _reason(
             return None
         if is_op(node, TRANSPOSED):
             return "kernel only; ONNX Runtime has no integer ConvTranspose"
+        if name_of(node) in network.reasons:
+            return network.reasons[name_of(node)]
         if layer.offset is not None or not network.activations:
             return "kernel only; the grids asked for have no integer one"
         return "kernel only; its output mixes ranges that no 8-bit grid holds"
@@ -39,5 +41,5 @@ def _reason(
     if len(node.inputs) < 2 or constant(node.inputs[1]) is None:
         return "its second input is not a constant weight"
     if name_of(node) in kept:
-        return "it was asked to stay float"
+        return network.reasons.get(name_of(node), "it was asked to stay float")
     return "its attributes, bias or weight shape have no quantized form"

@@ -86,13 +86,15 @@ class Quantization:
     """A graph without quantization operators, and the records that apply to it.
 
     `layers` is keyed by node name and replaces that node's weight and bias. `activations` is keyed
-    by value name. `notes` is the file's metadata.
+    by value name. `notes` is the file's metadata. `reasons` says by node name why a layer was left
+    to run in float, and is not stored.
     """
 
     model: ir.Model
     layers: dict[str, QuantizedLayer] = field(default_factory=dict)
     activations: dict[str, ActivationGrid] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
 
     @property
     def mean_bits(self) -> float:

@@ -1,6 +1,7 @@
 """Follow channels through the graph, and rescale them where that changes no output."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,7 @@ from halfbyte.format.nodes import (
     operand,
     produced_by,
     reads,
+    set_inputs,
 )
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
@@ -75,17 +77,20 @@ def _carried(node: ir.Node, shapes: dict[str, tuple[int, ...]]) -> list[ir.Value
     return carried if alike else []
 
 
-def channel_groups(network: Network, layers: list[Layer]) -> dict[str, ChannelGroup]:
-    """Return the group of every float activation. Only `layers` may take up a scale."""
+def channel_groups(
+    network: Network, layers: list[Layer], tied: Iterable[Sequence[ir.Value]] = ()
+) -> dict[str, ChannelGroup]:
+    """Return the group of every float activation. Only `layers` may take up a scale, and each set
+    of `tied` values takes the same."""
     graph, shapes = network.graph, network.shapes
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
     group_of = {value: ChannelGroup([value]) for value in values}
-    for node in graph:
-        for value in _carried(node, shapes):
-            kept, merged = group_of[value], group_of[node.outputs[0]]
-            if kept is not merged:
-                kept.values += merged.values
-                group_of.update(dict.fromkeys(merged.values, kept))
+    links = [(value, node.outputs[0]) for node in graph for value in _carried(node, shapes)]
+    for first, second in links + [(equal[0], value) for equal in tied for value in equal[1:]]:
+        kept, merged = group_of[first], group_of[second]
+        if kept is not merged:
+            kept.values += merged.values
+            group_of.update(dict.fromkeys(merged.values, kept))
     by_node = {layer.node: layer for layer in layers}
     fixed = [*graph.inputs, *graph.outputs]
     for node in graph:
@@ -156,3 +161,44 @@ def rescale(network: Network, group: ChannelGroup, factors: np.ndarray) -> list[
     if restorers:
         network.graph.sort()
     return restorers
+
+
+def reads_padding(layer: Layer) -> bool:
+    """Say whether some of the layer's taps may fall on zeros that are not part of its input."""
+    same = attribute(layer.node, "auto_pad", "").startswith("SAME") and max(layer.kernel) > 1
+    return layer.transposed or same or any(attribute(layer.node, "pads", ()))
+
+
+def in_units(
+    layer: Layer, shift: np.ndarray, unit: np.ndarray, parameters: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weight and bias that give the same output from (x − shift) / unit."""
+    weight, bias = parameters
+    taps = weight.reshape(layer.groups, -1, weight.shape[1], math.prod(layer.kernel))
+    shift, unit = (x.reshape(layer.groups, 1, -1, 1) for x in (shift, unit))
+    moved = (taps * shift.astype(np.float64)).sum((2, 3)).ravel()
+    return (taps * unit).reshape(weight.shape), (bias + moved).astype(np.float32)
+
+
+def convert_units(network: Network, layer: Layer, shift: np.ndarray, unit: np.ndarray) -> None:
+    """Give the layer (x − shift) / unit as its input, and leave its output as it is."""
+    editor, shape = Editor(network.graph), network.shapes[name_of(layer.input)]
+    value = layer.input
+    for op_type, term in (("Add", -shift), ("Div", unit)):
+        by_channel = term.reshape(-1, *[1] * len(layer.kernel))
+        value = editor.op(op_type, value, editor.constant(by_channel))
+        network.shapes[name_of(value)] = shape
+    parameters = in_units(layer, shift, unit, (layer.weight, layer.bias))
+    set_inputs(layer.node, [value, *map(editor.constant, parameters)])
+    network.graph.sort()
+
+
+def conversion(value: ir.Value | None) -> np.ndarray | None:
+    """Return [shift, unit] if `value` is made in the way of `convert_units`."""
+    while copy := produced_by(value, "Identity"):
+        value = copy.inputs[0]
+    if (divider := produced_by(value, "Div")) and (adder := produced_by(divider.inputs[0], "Add")):
+        term, unit = constant(adder.inputs[1]), constant(divider.inputs[1])
+        if term is not None and unit is not None and term.shape == unit.shape:
+            return np.stack([-term.ravel(), unit.ravel()])
+    return None

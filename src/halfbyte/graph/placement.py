@@ -12,6 +12,7 @@ from halfbyte.format.nodes import (
     attribute,
     is_op,
     name_of,
+    produced_by,
     sole_consumer,
 )
 from halfbyte.format.records import DENSE
@@ -44,6 +45,17 @@ class Point:
                 break
             value = node.outputs[0]
         return value
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether only `readers` see the grid, and all else the value as it was."""
+        return all(produced_by(value, "Identity") for value in self.members)
+
+    def absorb(self, other: "Point") -> None:
+        self.members += other.members
+        self.readers += other.readers
+        self.bits = max(self.bits, other.bits)
+        self.feeds_layers |= other.feeds_layers
 
 
 def _selects(node: ir.Node) -> bool:

@@ -34,10 +34,15 @@ class LayerFitness:
     """A layer's exact output error as a function of its codes, and the ways to lower it."""
 
     def __init__(
-        self, weight: Tensor, moments: Moments, rule: ScaleRule, emphasis: Tensor | None = None
+        self,
+        weight: Tensor,
+        moments: Moments,
+        rule: ScaleRule,
+        emphasis: Tensor | None = None,
+        guarded: bool = False,
     ) -> None:
         self._moments, self._rule = moments, rule
-        self._objective = refit(weight, moments, emphasis)
+        self._objective = refit(weight, moments, emphasis, guarded)
 
     def fit(
         self, seed: int, start: tuple[Tensor, Tensor] | None = None, effort: int | None = None
@@ -92,7 +97,9 @@ class LayerFitness:
         return Fit(codes, scale, targets - scale * (codes @ inputs))
 
 
-def fit_wide_layer(weight: Tensor, inputs: Tensor, targets: Tensor, rule: ScaleRule) -> Fit:
+def fit_wide_layer(
+    weight: Tensor, inputs: Tensor, targets: Tensor, rule: ScaleRule, guarded: bool = False
+) -> Fit:
     """Fit a layer whose H would be too large, from its rows, one block of inputs at a time.
 
     Each block aims at what the others leave of the target, so it makes up for the blocks that were
@@ -107,6 +114,7 @@ def fit_wide_layer(weight: Tensor, inputs: Tensor, targets: Tensor, rule: ScaleR
         residual += x @ weight[..., block].mT
         sums = MomentSums()
         sums.add(x.clone(), residual.clone())
-        codes[..., block] = round_with_feedback(refit(weight[..., block], sums.moments()), grid)
+        objective = refit(weight[..., block], sums.moments(), guarded=guarded)
+        codes[..., block] = round_with_feedback(objective, grid)
         residual -= x @ (codes[..., block] * grid.scale).mT
     return Fit(codes, grid.scale, residual.mean(1)[..., None])

@@ -1,5 +1,6 @@
 """Choose an activation grid by its measured error."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -38,6 +39,23 @@ class Summary:
     count: int
     sensitivity: Tensor
     smoothness: float = 0.0
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Summary"]) -> "Summary":
+        """Return the summary of several activations that are to share a grid."""
+        return cls(
+            torch.cat([part.values for part in parts], 1),
+            torch.stack([part.least for part in parts]).amin(0),
+            torch.stack([part.most for part in parts]).amax(0),
+            sum(part.count for part in parts),
+            torch.stack([part.sensitivity for part in parts]).sum(0),
+            parts[0].smoothness,
+        )
+
+    def shifted(self, shift: Tensor) -> "Summary":
+        """Return the summary of the activation with `shift` taken from each channel."""
+        values = self.values - shift[:, None]
+        return replace(self, values=values, least=self.least - shift, most=self.most - shift)
 
     def divided(self, factors: Tensor) -> "Summary":
         """Return the summary of the activation with each channel divided by its factor."""

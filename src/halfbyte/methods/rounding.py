@@ -55,17 +55,19 @@ def tap_emphasis(kernel: tuple[int, ...], coherence: float) -> Tensor | None:
     return _EMPHASIS * (coherence - 1) * _TAP_CORRELATION ** torch.cdist(taps, taps, p=1)
 
 
-def refit(weight: Tensor, moments: Moments, emphasis: Tensor | None = None) -> Objective:
+def refit(
+    weight: Tensor, moments: Moments, emphasis: Tensor | None = None, guarded: bool = False
+) -> Objective:
     """Pose min E‖y − w·x‖² + (w − weight)·P·(w − weight)ᵀ, where x is the quantized input and y
     the float output. Its solution cancels what it can of earlier layers' error.
 
     P is a diagonal damping, plus `emphasis` ⊗ the covariance of channels. The moments' covariance
-    is used up.
+    is used up. A `guarded` layer will meet inputs unlike these, so P weighs as much as they do.
     """
     hessian = moments.covariance
     variance = hessian.diagonal(dim1=1, dim2=2)
     # The fewer rows there are for each input, the more the trained weights are trusted.
-    strength = _LEAST_DAMPING + weight.shape[2] / moments.rows
+    strength = (1 if guarded else _LEAST_DAMPING) + weight.shape[2] / moments.rows
     typical = variance.mean(1, keepdim=True).clamp(min=0)
     typical += 1e-3 * typical.mean() + 1e-6 * moments.input_mean.square().mean() + 1e-30
     damping = strength * (variance.clamp(min=0) + typical) / 2

@@ -55,12 +55,12 @@ def fold_factors(
     the grids of any nodes that are added."""
     folded = Factors()
     for group in dict.fromkeys(groups.values()):
-        measured = all(layer.name in seen.sensitivities for layer in group.consumers)
+        measured = all(x.name in seen.sensitivities for x in group.producers + group.consumers)
         # Across a gate, factors need a grid in steps of 1/255.
         passes_gates = bool(points) and job.settings.scales != "fixed-point"
         if not (group.scalable and measured) or (group.gates and not passes_gates):
             continue
-        own = [point for point in points if groups[name_of(point.measured)] is group]
+        own = [point for point in points if groups.get(name_of(point.measured)) is group]
         terms = [activation_term(seen.summaries[name_of(p.measured)], p.bits) for p in own]
         terms += [_weight_term(job, layer, seen) for layer in group.consumers if layer.groups == 1]
         if job.settings.scales != "channel":

@@ -2,21 +2,22 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from halfbyte.batching import sample_count
 from halfbyte.errors import HalfbyteError
-from halfbyte.format.nodes import name_of
+from halfbyte.format.nodes import name_of, reads
 from halfbyte.graph.executor import Executor
 from halfbyte.graph.layers import Layer, as_rows
 from halfbyte.methods.ranges import Summary, lifted
 from halfbyte.methods.sensitivity import coherent_energy, probe_loss
-from halfbyte.storage import Shelf
+from halfbyte.storage import Budget, Shelf
 from halfbyte.workflows.job import Job
 
 _SUMMARY_ELEMENTS = 1 << 18
@@ -43,6 +44,18 @@ class Targets:
     positions: Shelf
     rows: Shelf
     whole: set[tuple[int, ...] | None] = field(default_factory=set)
+
+
+def joined_targets(parts: Sequence[Targets], budget: Budget) -> Targets:
+    """Return the targets of several layers, one layer's batches after another's."""
+    if len(parts) == 1:
+        return parts[0]
+    joined = Targets(Shelf(budget), Shelf(budget), {size for x in parts for size in x.whole})
+    for part in parts:
+        for positions, rows in zip(part.positions, part.rows, strict=True):
+            joined.positions.append(positions)
+            joined.rows.append(rows)
+    return joined
 
 
 @dataclass
@@ -94,6 +107,13 @@ def _observe(
     return observer.result()
 
 
+def _known_name(value: ir.Value) -> str:
+    """Return the value's name, or for one that halfbyte added, that of the user's before it."""
+    while name_of(value).startswith("_") and (node := value.producer()) and reads(node):
+        value = reads(node)[0]
+    return name_of(value)
+
+
 @dataclass
 class _Seen:
     """What has been gathered of one watched activation. `energy` is its squared gradient."""
@@ -122,7 +142,7 @@ class _Seen:
 
 class _Observer:
     def __init__(self, job: Job, watched: Mapping[str, Watch], rows: Mapping[Layer, int]) -> None:
-        self._watched, self._rows = watched, rows
+        self._watched, self._rows, self._graph = watched, rows, job.network.graph
         self._layers = {name_of(layer.output): layer for layer in rows}
         self._total = len(job.calibration.fitted)
         self._generator = torch.Generator().manual_seed(job.settings.seed)
@@ -195,7 +215,11 @@ class _Observer:
             self._probes[layer.name].append(probe)
 
     def result(self) -> Observations:
-        summaries = {k: seen.summary(k, self._watched[k].bounds) for k, seen in self._seen.items()}
+        values = ir.convenience.create_value_mapping(self._graph, include_subgraphs=False)
+        summaries = {
+            name: seen.summary(_known_name(values[name]), self._watched[name].bounds)
+            for name, seen in self._seen.items()
+        }
         result = Observations(summaries, self._targets, {}, {})
         for name, probes in self._probes.items():
             parts = (reduce(torch.add, part) for part in zip(*probes, strict=True))

@@ -38,7 +38,8 @@ class LayerTask:
     """One layer to fit. `weight` and `bias` are the float ones, with channel factors folded in.
 
     Its methods take `inputs`, which yields each batch of the layer's input: as codes if there is an
-    `input_grid`. An `offset` by channel is added to every weight, and stays as it is.
+    `input_grid`. An `offset` by channel is added to every weight, and stays as it is. A `guarded`
+    layer is held near its trained weights.
     """
 
     job: Job
@@ -54,19 +55,21 @@ class LayerTask:
     coherence: float
     sensitivity: Tensor | None
     offset: Tensor | None = None
+    guarded: bool = False
 
     def fit(self, inputs: Iterable[Tensor]) -> QuantizedLayer:
         if fitness := self.fitness(inputs):
             return self.record(fitness.fit(self.job.settings.seed))
         x, y = (torch.cat(side, 1) for side in zip(*self._blocks(inputs), strict=True))
-        return self.record(fit_wide_layer(self._matrix(), x, y, self._rule()))
+        return self.record(fit_wide_layer(self._matrix(), x, y, self._rule(), self.guarded))
 
     def fitness(self, inputs: Iterable[Tensor]) -> LayerFitness | None:
         """Return the layer's fitness. A layer too wide for one leaves `inputs` unread."""
         if self.layer.fan_in > WIDEST:
             return None
         emphasis = tap_emphasis(self.layer.kernel, self.coherence)
-        return LayerFitness(self._matrix(), self._moments(inputs), self._rule(), emphasis)
+        moments = self._moments(inputs)
+        return LayerFitness(self._matrix(), moments, self._rule(), emphasis, self.guarded)
 
     def unpack(self, record: QuantizedLayer) -> tuple[Tensor, Tensor]:
         """Return a record's codes and scales in the shapes of a `Fit`."""

@@ -36,6 +36,7 @@ _SATURATION = {2: 2.2, 3: 1.2}
 
 
 Widths = dict[Layer, Tensor]
+Twins = Sequence[Sequence[Layer]]
 
 
 def _keeps_winograd(job: Job, layer: Layer) -> bool:
@@ -84,7 +85,9 @@ def _is_movable(job: Job, layer: Layer, seen: Observations) -> bool:
     return not job.widths[layer.name].pinned and layer.name in seen.sensitivities
 
 
-def weight_widths(job: Job, seen: Observations, spent_bytes: int) -> dict[str, Tensor]:
+def weight_widths(
+    job: Job, seen: Observations, spent_bytes: int, twins: Twins = ()
+) -> dict[str, Tensor]:
     """Return each layer's bits by channel, so that the file is no larger than with uniform widths.
 
     That includes the nodes that unpack mixed widths, and `spent_bytes` of other additions.
@@ -97,7 +100,7 @@ def weight_widths(job: Job, seen: Observations, spent_bytes: int) -> dict[str, T
         least = max(2, nominal - _DEEPEST_CUT)
         tables = {layer: _weight_costs(job, layer, seen, least).cpu() for layer in movable}
         packed = _with_packed_ends(job, uniform)
-        moved = _moved(job, tables, least, packed, _bytes(uniform) - spent_bytes, _bytes)
+        moved = _moved(job, tables, least, packed, _bytes(uniform) - spent_bytes, _bytes, twins)
 
         def cost(widths: Widths) -> float:
             picks = (table.gather(1, widths[x][:, None] - least) for x, table in tables.items())
@@ -108,7 +111,7 @@ def weight_widths(job: Job, seen: Observations, spent_bytes: int) -> dict[str, T
 
 
 def widths_within_size(
-    job: Job, seen: Observations, file_bytes: Callable[[Widths], int]
+    job: Job, seen: Observations, file_bytes: Callable[[Widths], int], twins: Twins = ()
 ) -> dict[str, Tensor]:
     """Return the best bits by channel for a file of at most `--max-size`. End layers move too."""
     assert job.settings.max_size is not None
@@ -128,7 +131,8 @@ def widths_within_size(
             f"can is {nearest:g}"
         )
     tables = {layer: _weight_costs(job, layer, seen, 2).cpu() for layer in movable}
-    chosen = (tables and _moved(job, tables, 2, narrowest, allowed, file_bytes)) or narrowest
+    moved = tables and _moved(job, tables, 2, narrowest, allowed, file_bytes, twins)
+    chosen = moved or narrowest
     return {layer.name: bits.to(job.network.device) for layer, bits in chosen.items()}
 
 
@@ -152,6 +156,7 @@ def _moved(
     widths: Widths,
     allowed_bytes: int,
     measure: Callable[[Widths], int],
+    twins: Twins,
 ) -> Widths | None:
     """Return the widths of least cost within `allowed_bytes`. Only layers in `tables` change."""
     costs = [t if _mixes_widths(job, x) else t.sum(0, keepdim=True) for x, t in tables.items()]
@@ -164,6 +169,8 @@ def _moved(
         steps = cheapest_steps(torch.cat(costs), sizes, budget)
         parts = zip(tables, steps.split(list(map(len, costs))), strict=True)
         widths = widths | {x: (least + own).expand(x.channels).contiguous() for x, own in parts}
+        for layers in twins:
+            widths |= dict.fromkeys(layers, torch.stack([widths[x] for x in layers]).amin(0))
         if (excess := measure(widths) - allowed_bytes) <= 0:
             return widths
         budget = int(steps @ sizes) - 8 * excess

@@ -8,15 +8,20 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import name_of, operand
+from halfbyte.format.nodes import ancestors, name_of, operand
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization, QuantizedLayer
 from halfbyte.format.writer import write
+from halfbyte.graph.channels import conversion, in_units
+from halfbyte.graph.flow import steep_paths
+from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 from halfbyte.graph.simulation import Frontier, Simulation
+from halfbyte.graph.twins import twin_layers
 from halfbyte.grid import code_limits
 from halfbyte.methods.equalization import LEVELS
 from halfbyte.methods.fitting import LayerFitness
@@ -26,6 +31,8 @@ from halfbyte.workflows.calibration import Calibration
 from halfbyte.workflows.evolving.pairing import adopt, pair_layers
 from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Observations, observe
+from halfbyte.workflows.recipes.nearest import nearest_layer
+from halfbyte.workflows.screening import unexplored_values, without_wild_readings
 from halfbyte.workflows.settings import Settings
 from halfbyte.workflows.walk import LayerTask, rows_wanted
 from halfbyte.workflows.widths import WINOGRAD_ACTIVATION_BITS, WINOGRAD_CODE
@@ -45,7 +52,8 @@ class Coach:
     def __init__(self, job: Job, start: Quantization) -> None:
         self.job, self.start = job, start
         self._nodes = {name_of(n): n for n in start.model.graph if n.name in start.layers}
-        weights = {name: _without_factors(start.layers[name]) for name in self._nodes}
+        self._units = _added_conversions(self._nodes, job.network.layers)
+        weights = {k: _without_factors(start.layers[k], self._units.get(k)) for k in self._nodes}
         self.pairs = pair_layers(weights, job.network.layers)
 
     @classmethod
@@ -58,6 +66,8 @@ class Coach:
         seed: int,
         progress: Tracker,
     ) -> "Coach":
+        calibration = without_wild_readings(calibration)
+
         def new_job(scales: str) -> Job:
             network = Network(original, calibration.samples[0], device)
             return Job(network, calibration, Settings(seed=seed, scales=scales), progress)
@@ -72,6 +82,35 @@ class Coach:
     @cached_property
     def _seen(self) -> Observations:
         return observe(self.job, {}, {layer: rows_wanted(layer) for layer in self.pairs.values()})
+
+    @cached_property
+    def _unexplored(self) -> set[ir.Value]:
+        return set().union(*unexplored_values(self.job).values())
+
+    @cached_property
+    def _leaders(self) -> dict[str, str]:
+        """For a layer that shares its record with a twin that runs earlier, the name of that."""
+        names = {layer: name for name, layer in self.pairs.items()}
+
+        def record(layer: Layer) -> tuple[bytes, ...]:
+            own = self.start.layers[names[layer]]
+            return tuple(x.tobytes() for x in (own.codes, own.scale, own.bias))
+
+        sets = twin_layers(self.job.network.graph, list(names), record)
+        return {names[layer]: names[twins[0]] for twins in sets for layer in twins[1:]}
+
+    @cached_property
+    def _amplified(self) -> set[str]:
+        """The layers that keep their trained zeros and bias, ahead of a logarithm or the like."""
+        paths = steep_paths(self.job.network.graph, self.job.network.layers)
+        before = ancestors(paths)
+        return {
+            name
+            for name, layer in self.pairs.items()
+            if layer.node in before
+            and self.start.layers[name].bits.min() == 8
+            and _is_rounded(self.job, layer, self.start, name)
+        }
 
     def network(self, changed: Mapping[str, QuantizedLayer]) -> Quantization:
         return replace(self.start, layers={**self.start.layers, **changed})
@@ -98,10 +137,13 @@ class Coach:
         if sensitivity is not None and factors is not None:
             sensitivity = sensitivity * factors.square()
         grid = self.start.activations.get(self._input(name))
+        parameters = layer.rescaled(before, after)
+        if name in self._units:
+            parameters = in_units(layer, self._units[name][0], self._units[name][1], parameters)
         return LayerTask(
             job,
             layer,
-            *layer.rescaled(before, after),
+            *parameters,
             job.tensor(record.bits),
             self.limits(name),
             job.settings.scales,
@@ -111,6 +153,7 @@ class Coach:
             self._seen.coherence.get(layer.name, 1.0),
             sensitivity,
             None if record.offset is None else job.tensor(record.offset),
+            layer.input in self._unexplored,
         )
 
     def fitness(self, name: str, changed: Mapping[str, QuantizedLayer]) -> LayerFitness | None:
@@ -131,7 +174,10 @@ class Coach:
                 continue
             old, task = self.start.layers[name], self.task(name)
             inputs = self._inputs(frontier, name)
-            if fitness := task.fitness(inputs):
+            if name in self._leaders or name in self._amplified:
+                deque(inputs, 0)
+                new, share = network.layers[self._leaders.get(name, name)], None
+            elif fitness := task.fitness(inputs):
                 fit = fitness.fit(self.job.settings.seed, task.unpack(old), effort)
                 new, share = task.record(fit), fit.share_left
             else:
@@ -150,9 +196,30 @@ class Coach:
         return frontier.advance(operand(self._nodes[name], 0), self.start.layers[name].integer)
 
 
-def _without_factors(record: QuantizedLayer) -> np.ndarray:
+def _is_rounded(job: Job, layer: Layer, network: Quantization, name: str) -> bool:
+    """Say whether `auto` gave the layer its nearest codes, since a fit would do harm."""
+    record, method = network.layers[name], network.notes.get("settings", {}).get("method")
+    return method == "auto" and np.array_equal(
+        record.codes, nearest_layer(job, layer, 8, None).codes
+    )
+
+
+def _added_conversions(nodes: Mapping[str, ir.Node], layers: list[Layer]) -> dict[str, np.ndarray]:
+    """Return the [shift, unit] of each layer's input that the float model does not have too."""
+    added = {}
+    for layer in layers:
+        found = conversion(nodes[layer.name].inputs[0]) if layer.name in nodes else None
+        if found is not None and found.shape[1] == layer.groups * layer.weight.shape[1]:
+            own = conversion(layer.input)
+            if own is None or not np.array_equal(own, found):
+                added[layer.name] = found
+    return added
+
+
+def _without_factors(record: QuantizedLayer, units: np.ndarray | None) -> np.ndarray:
     """Return rows that point the same way as the float layer's."""
     rows = record.codes if record.offset is None else record.weight()
-    if record.input_factors is None or len(record.input_factors) != rows.shape[1]:
-        return rows
-    return rows / record.input_factors.reshape(-1, *[1] * (rows.ndim - 2)).astype(np.float32)
+    for factors in (record.input_factors, None if units is None else units[1]):
+        if factors is not None and len(factors) == rows.shape[1]:
+            rows = rows / factors.reshape(-1, *[1] * (rows.ndim - 2)).astype(np.float32)
+    return rows

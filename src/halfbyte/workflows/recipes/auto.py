@@ -1,24 +1,34 @@
 """`--method auto`: observe once, decide factors, widths and ranges, then fit layer by layer."""
 
+import itertools
+import logging
 from dataclasses import replace
 from functools import partial
 
 import onnx_ir as ir
 import torch
 
+from halfbyte.errors import HalfbyteError
 from halfbyte.format.nodes import clamp_bounds, name_of
 from halfbyte.format.records import ActivationGrid, Quantization
 from halfbyte.format.writer import write
-from halfbyte.graph.channels import channel_groups, useful_range
+from halfbyte.graph.channels import ChannelGroup, channel_groups, useful_range
+from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Point
 from halfbyte.graph.recording import grid_record, integer_input, layer_record
 from halfbyte.graph.simulation import Frontier, Simulation
+from halfbyte.graph.twins import alike, twin_layers, twin_values
 from halfbyte.grid import Grid
 from halfbyte.methods.ranges import Summary, search_range
 from halfbyte.workflows import walk
+from halfbyte.workflows.amplification import spare_amplified
 from halfbyte.workflows.factors import Factors, fold_factors
 from halfbyte.workflows.job import Job
-from halfbyte.workflows.observation import Watch, observe
+from halfbyte.workflows.observation import Watch, joined_targets, observe
+from halfbyte.workflows.plan import Plan
+from halfbyte.workflows.recipes.nearest import nearest_layer
+from halfbyte.workflows.screening import unexplored_values, without_wild_readings
+from halfbyte.workflows.units import convert_first_inputs, convert_later_inputs
 from halfbyte.workflows.widths import (
     Widths,
     activation_widths,
@@ -33,10 +43,56 @@ _ENOUGH_SAMPLES = 32
 _LEAST_STEPS = 16
 _NOTES_BYTES = 700  # The most that the metadata takes.
 
+log = logging.getLogger("halfbyte")
+
 
 def run(job: Job) -> Quantization:
-    points = job.place_points()
-    groups = channel_groups(job.network, job.layers)
+    first_try = not job.settings.overrides  # --max-drop runs this again for each choice of widths.
+    job = replace(job, calibration=without_wild_readings(job.calibration, announce=first_try))
+    plan, groups = _observed(job)
+    _spare_unexplored(job, plan, announce=first_try)
+    spare_amplified(job, plan)
+    convert_first_inputs(job, plan)
+    if not plan.twins:
+        name, why = next(iter(plan.reasons.items()))
+        raise HalfbyteError(f"no layer can be quantized ({name}: {why}); use the float model")
+    job, seen = plan.applied_to(job), plan.seen
+
+    result = Quantization(job.network.model, reasons=plan.reasons)
+    factors = fold_factors(job, groups, plan.points, seen, result)
+    convert_later_inputs(job, plan)
+    for point, width in zip(plan.points, activation_widths(job, plan.points, seen), strict=True):
+        record = _grid(job, point, plan.summary(point.measured), width)
+        result.activations |= dict.fromkeys(map(name_of, point.members), record)
+    if job.settings.max_size is None:
+        widths = weight_widths(job, seen, factors.stored_bytes, plan.twins)
+    else:
+        file_bytes = partial(_file_bytes, job, result, factors)
+        widths = widths_within_size(job, seen, file_bytes, plan.twins)
+
+    simulation = Simulation(result, job.network.device)
+    frontier = Frontier(simulation, job.batches(), job.calibration.budget)
+    for twins in job.progress(plan.twins, "Fitting layers"):
+        for layers in alike(twins, lambda layer: id(integer_input(result, layer))):
+            grid = integer_input(result, layers[0])
+            if layers[0] in plan.rounded:
+                fitted = nearest_layer(job, layers[0], 8, grid)
+            else:
+                task = _task(job, plan, layers, widths[layers[0].name], grid, factors)
+                inputs = (frontier.advance(x.input, as_stored=grid is not None) for x in layers)
+                fitted = task.fit(itertools.chain.from_iterable(inputs))
+            result.layers |= {layer.name: factors.noted(layer.name, fitted) for layer in layers}
+    return result
+
+
+def _observed(job: Job) -> tuple[Plan, dict[str, ChannelGroup]]:
+    """Place the grids, and run the float model to see what they must hold."""
+    network, points = job.network, job.place_points()
+    twins = twin_layers(
+        network.graph, job.layers, lambda x: (job.widths[x.name], x.node in network.after_selection)
+    )
+    equal = twin_values(network.graph, twins)
+    groups = channel_groups(network, job.layers, equal)
     values: list[ir.Value] = [point.measured for point in points]
     values += [layer.input for layer in job.layers]
     values += [value for group in dict.fromkeys(groups.values()) for value, _ in group.caps]
@@ -45,43 +101,54 @@ def run(job: Job) -> Quantization:
         name_of(x.input): replace(watched[name_of(x.input)], axis=x.axis) for x in job.layers
     }
     seen = observe(job, watched, {layer: walk.rows_wanted(layer) for layer in job.layers})
-
-    points = [
-        x
-        for x in points
-        if x.feeds_layers or not _mixes_ranges(seen.summaries[name_of(x.measured)])
+    plan = Plan(points, twins, seen)
+    plan.tie(equal)
+    plan.points = [
+        x for x in plan.points if x.feeds_layers or not _mixes_ranges(plan.summary(x.measured))
     ]
-    result = Quantization(job.network.model)
-    factors = fold_factors(job, groups, points, seen, result)
-    for point, width in zip(points, activation_widths(job, points, seen), strict=True):
-        record = _grid(job, point, seen.summaries[name_of(point.measured)], width)
-        result.activations |= dict.fromkeys(map(name_of, point.members), record)
-    if job.settings.max_size is None:
-        widths = weight_widths(job, seen, factors.stored_bytes)
-    else:
-        widths = widths_within_size(job, seen, partial(_file_bytes, job, result, factors))
+    return plan, groups
 
-    simulation = Simulation(result, job.network.device)
-    frontier = Frontier(simulation, job.batches(), job.calibration.budget)
-    for layer in job.progress(job.layers, "Fitting layers"):
-        name, bits = layer.name, widths[layer.name]
-        task = walk.LayerTask(
-            job,
-            layer,
-            layer.weight,
-            layer.bias,
-            bits,
-            limits_for(job, layer, bits),
-            job.settings.scales,
-            integer_input(result, layer),
-            seen.targets.pop(name),
-            factors.outputs.get(name),
-            seen.coherence.get(name, 1.0),
-            seen.sensitivities.get(name),
-        )
-        inputs = frontier.advance(layer.input, as_stored=task.input_grid is not None)
-        result.layers[name] = factors.noted(name, task.fit(inputs))
-    return result
+
+def _spare_unexplored(job: Job, plan: Plan, announce: bool) -> None:
+    """The samples say nothing of the range of what depends on an input that they never vary."""
+    for name, values in unexplored_values(job).items():
+        sets = [layers for layers in plan.twins if any(x.input in values for x in layers)]
+        points = [point for point in plan.points if values.intersection(point.members)]
+        plan.leave_float(points, f"input {name} never varies in the samples")
+        plan.guarded.update(*sets)
+        if sets and points and announce:
+            log.warning(
+                "Input %s is the same in every sample, so the layers that depend on it run in "
+                "float. Samples in which it varies give them integer kernels.",
+                name,
+            )
+    plan.pin(plan.guarded)
+
+
+def _task(
+    job: Job,
+    plan: Plan,
+    twins: list[Layer],
+    bits: torch.Tensor,
+    input_grid: ActivationGrid | None,
+    factors: Factors,
+) -> walk.LayerTask:
+    layer, seen = twins[0], plan.seen
+    return walk.LayerTask(
+        job,
+        layer,
+        layer.weight,
+        layer.bias,
+        bits,
+        limits_for(job, layer, bits),
+        job.settings.scales,
+        input_grid,
+        joined_targets([seen.targets.pop(x.name) for x in twins], job.calibration.budget),
+        factors.outputs.get(layer.name),
+        seen.coherence.get(layer.name, 1.0),
+        seen.sensitivities.get(layer.name),
+        guarded=layer in plan.guarded,
+    )
 
 
 def _mixes_ranges(summary: Summary) -> bool:
@@ -92,6 +159,10 @@ def _mixes_ranges(summary: Summary) -> bool:
 
 
 def _grid(job: Job, point: Point, summary: Summary, bits: int) -> ActivationGrid:
+    if not (summary.least.any() or summary.most.any()):
+        # Any grid holds zero. The finest would leave the next layer no weights beside its bias.
+        summary = replace(summary, most=summary.most + 1)
+        return job.activation_record(summary.full_grid(bits))
     # What leads only to the outputs is not clipped: the extremes there are often the answer.
     grid = search_range(summary, bits)[0] if point.feeds_layers else summary.full_grid(bits)
     if point.feeds_layers and (bits < 8 or job.calibration.real >= _ENOUGH_SAMPLES):
