@@ -15,7 +15,7 @@ from halfbyte.format.metadata import decode_notes
 from halfbyte.format.reader import read
 from halfbyte.format.records import QuantizedLayer
 from halfbyte.metrics import Scores
-from halfbyte.onnx_files import read_onnx
+from halfbyte.onnx_files import check_onnx_name, read_onnx
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +37,7 @@ class QuantizedModel:
     def save(self, path: PathLike) -> None:
         """Write the file, whole or not at all."""
         check_output(path, self.sources)
+        check_onnx_name(path)
         write_atomically(path, self.content)
 
     def to_onnx(self) -> onnx.ModelProto:

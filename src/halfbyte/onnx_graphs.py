@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator
 
 import onnx
+import onnx_ir as ir
 
 # These choose positions, so what follows them may differ in order and length between two models.
 SELECTIONS = ("NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique", "ArgMax", "ArgMin",
               "Multinomial")  # fmt: skip
-_DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
-          "Multinomial")  # fmt: skip
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
+          "Multinomial", "Dropout")  # fmt: skip
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -41,20 +42,26 @@ def before_selection(model: onnx.ModelProto) -> onnx.ModelProto:
     return probe
 
 
-def random_nodes(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    return [node for node in all_nodes(nodes) if draws(node.op_type, len(node.input))]
+def draws_at_random(nodes: Iterable[onnx.NodeProto]) -> bool:
+    return any(_draws(node.op_type, len(node.input)) for node in all_nodes(nodes))
 
 
-def draws(op_type: str, inputs: int) -> bool:
-    """Say whether an operator draws random numbers. Dropout's third input may ask it to."""
-    return op_type in _DRAWS or (op_type == "Dropout" and inputs > 2)
+def _draws(op_type: str, inputs: int) -> bool:
+    return op_type in RANDOM and (op_type != "Dropout" or inputs > 2)  # Its third turns it on.
 
 
-def seed_draws(nodes: Iterable[onnx.NodeProto], first: int = 0) -> None:
-    """Seed random operators by their order, so that two forms of a model draw the same numbers."""
-    for number, node in enumerate(random_nodes(nodes), first):
-        seed = 7919 * (number + 1)
-        others = [entry for entry in node.attribute if entry.name != "seed"]
-        del node.attribute[:]
-        own = onnx.helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
-        node.attribute.extend([*others, own])
+def seeded(model: ir.Model) -> ir.Model | None:
+    """Return a copy whose random operators are seeded by their order, if it has any.
+
+    Two forms of a model then draw the same numbers, each time that they are loaded.
+    """
+
+    def random_nodes(graph: ir.Graph) -> list[ir.Node]:
+        return [node for node in graph.all_nodes() if _draws(node.op_type, len(node.inputs))]
+
+    if not random_nodes(model.graph):
+        return None
+    for number, node in enumerate(random_nodes((model := model.clone()).graph), 1):
+        kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
+        node.attributes.add(kind("seed", 7919 * number))
+    return model

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from halfbyte.batching import Feeds, Rows, batch_length, fill_batch, is_one_row, try_rows
 from halfbyte.errors import HalfbyteError, brief
-from halfbyte.onnx_graphs import before_selection, random_nodes, seed_draws, selected_values
+from halfbyte.onnx_graphs import before_selection, draws_at_random, seeded, selected_values
 from halfbyte.telemetry import switch_off
 
 switch_off()  # Again, now that it has loaded: its Windows builds ignore the variable.
@@ -181,10 +182,9 @@ class Session(Runner):
         self._session, self.bytes = open_session(content, threads), len(content)
         self.inputs, after = model_inputs(model), selected_values(model.graph)
         self.selected = [value.name in after for value in model.graph.output]
-        self.is_random, self._seeded = bool(random_nodes(model.graph.node)), None
-        if self.is_random:
-            seed_draws((seeded := onnx.load_from_string(content)).graph.node)
-            self._seeded = seeded.SerializeToString()
+        self.is_random, self._seeded = draws_at_random(model.graph.node), None
+        if self.is_random and (fixed := seeded(ir.from_proto(model))):
+            self._seeded = ir.to_proto(fixed).SerializeToString()
 
     def call(self, feeds: Feeds) -> list[np.ndarray]:
         # Only loading a model again restarts its generators.

@@ -159,11 +159,9 @@ def test_broadcasting_whole_or_in_parts(op_type, first, second, rank, stored):
         assert_agrees(model, **feeds)
 
 
-def test_an_input_without_axes(monkeypatch):
+def test_an_input_without_axes():
     body, inputs = "b = Identity(k) y = Mul(a, b)", ["float k"]
     model = between_grids(body, names="b", shape="N, 3, 4, 4", inputs=inputs)
-    specs = [Input("x", np.dtype("f4"), (None, 3, 4, 4)), Input("k", np.dtype("f4"), ())]
-    monkeypatch.setattr(session, "model_inputs", lambda _: specs)
     feeds = {"x": noise(2, 3, 4, 4), "k": np.array(0.7, "f4")}
     assert stock(model, feeds) is not None
     assert_agrees(model, **feeds)

@@ -168,8 +168,9 @@ def test_wild_readings_do_not_set_the_grids(wild, caplog):
     clean = decibels(quantize(PLAIN, readings), PLAIN, unseen)
     readings[np.arange(len(wild)) * 5, 1, 3] = wild
     given = readings.copy()
-    result = quantize(PLAIN, readings, eval_data=unseen)
+    result = quantize(PLAIN, readings)
     assert decibels(result, PLAIN, unseen) > clean - 1.5
+    assert result.distance.snr_db > clean - 3
     assert "stray readings" in caplog.text and np.array_equal(readings, given)
 
 

@@ -115,10 +115,12 @@ def quantize(
 def _check_outputs(
     output: Path, report: Path | None, models: list[str | Path], data: list[Any], metric: Any
 ) -> None:
+    from halfbyte.onnx_files import check_onnx_name
     from halfbyte.workflows.sources import check_data, input_files
 
     check_data(*data)
     check_output(output, [*models, *input_files(*data, metric=metric)])
+    check_onnx_name(output)
     if report and report.resolve() == output.resolve():
         raise halfbyte.HalfbyteError(f"--report and -o are both {output}; give two names")
 

@@ -10,8 +10,6 @@ import onnx_ir as ir
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert",
                    "SequenceErase", "SequenceMap")  # fmt: skip
-RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
-          "Multinomial", "Dropout")  # fmt: skip
 
 
 def name_of(item: ir.Value | ir.Node | None) -> str:

@@ -11,7 +11,6 @@ from onnxscript.optimizer import fold_constants
 
 from halfbyte.errors import HalfbyteError
 from halfbyte.format.nodes import (
-    RANDOM,
     WEIGHTED,
     ancestors,
     attribute,
@@ -23,6 +22,7 @@ from halfbyte.format.nodes import (
     window,
 )
 from halfbyte.graph.lone import LoneNode, as_feed
+from halfbyte.onnx_graphs import RANDOM
 
 # onnxscript computes in NumPy, which agrees with ONNX Runtime for certain only on these.
 _REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Concat")

@@ -10,6 +10,7 @@ from onnx import helper
 
 from halfbyte.errors import HalfbyteError
 from halfbyte.format.nodes import constant, name_of, reads
+from halfbyte.onnx_graphs import draws_at_random, seeded
 from halfbyte.runtime import open_session, run_session
 
 
@@ -38,8 +39,12 @@ class LoneNode:
 
     def _open(self, feeds: dict[str, Any], shaped: bool) -> Any:
         model, node = self._model, self._node
+        own = ir.to_proto(node)
+        # Each pass over the samples must meet the same draws, or a fit would average them away.
+        if draws_at_random([own]) and (twin := seeded(model)):
+            own = ir.to_proto(twin.graph[list(model.graph).index(node)])
         graph = helper.make_graph(
-            [ir.to_proto(node)],
+            [own],
             "node",
             [_declared(value, feeds[name_of(value)], shaped) for value in reads(node)],
             [onnx.ValueInfoProto(name=value.name) for value in node.outputs if value.name],

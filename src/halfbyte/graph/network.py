@@ -24,7 +24,7 @@ from halfbyte.format.nodes import (
 from halfbyte.graph.executor import Executor, Hook, Tensors, as_numpy, as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.tidy import is_layer, tidy
-from halfbyte.onnx_graphs import SELECTIONS, random_nodes
+from halfbyte.onnx_graphs import SELECTIONS, draws_at_random
 from halfbyte.runtime import fixed_batch, model_inputs
 
 # Batches are as long as keeps their largest tensor within this, and so within the cache.
@@ -57,7 +57,7 @@ class Network:
             value for node in self.graph if is_op(node, *SELECTIONS) for value in node.outputs
         ]
         self.after_selection = set(self._descendants(choices)) | {x.producer() for x in choices}
-        self.is_random = bool(random_nodes(proto.graph.node))
+        self.is_random = draws_at_random(proto.graph.node)
         self.shapes: dict[str, tuple[int, ...]] = {}
 
         declared = fixed_batch(model_inputs(proto))

@@ -16,6 +16,7 @@ from halfbyte.engine.target import TARGET
 from halfbyte.format.nodes import SEQUENCE_MAKERS, constant, is_op, name_of, reads
 from halfbyte.format.pieces import Piece, Runnable, in_runtime
 from halfbyte.format.records import LAYER_OPERATORS, ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.onnx_graphs import seeded
 from halfbyte.runtime import Feeds
 from halfbyte.storage import Budget, FeedShelf
 
@@ -58,7 +59,10 @@ class Rerunner:
     ) -> None:
         if device == ENGINE and not kernels_are_sound():  # Another machine may have chosen it.
             device = None
-        self.network = replace(network, layers=dict(network.layers))
+        self._is_random = bool(fixed := seeded(network.model))
+        self.network = network = replace(
+            network, model=fixed or network.model, layers=dict(network.layers)
+        )
         self._batches, self._budget, self._threads, self._device = batches, budget, threads, device
         self._nodes = list(network.model.graph)
         self._places = {name_of(node): place for place, node in enumerate(self._nodes)}
@@ -179,6 +183,8 @@ class Rerunner:
         return lambda values: {k: x for k, x in (values | piece.run(values)).items() if k in needed}
 
     def _load(self, piece: Quantization) -> Runnable:
+        if self._is_random:  # Only loading a piece again restarts its generators.
+            return lambda feeds: in_runtime(piece)(feeds)
         if self._device is None:
             return in_runtime(piece)
         if self._device != ENGINE:

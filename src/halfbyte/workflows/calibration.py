@@ -55,6 +55,7 @@ class Calibration:
     """`fitted` and `held_out` index `samples`. `real` counts the user's own among the fitted.
 
     `origins` describes the first samples, which are those that were not made to top up.
+    Of these, the first `from_data` are not from `--eval-data`.
     """
 
     samples: FeedShelf
@@ -62,6 +63,7 @@ class Calibration:
     fitted: list[int]
     held_out: list[int]
     real: int
+    from_data: int
     preprocessing: Preprocessing
     budget: Budget
 
@@ -163,7 +165,7 @@ def gather(
         missing = itertools.islice(made, count - real - copies)
         samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
         fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()
-    return Calibration(samples, origins, fitted, held_out, real, preprocessing, budget)
+    return Calibration(samples, origins, fitted, held_out, real, len(order), preprocessing, budget)
 
 
 def _check_variety(samples: FeedShelf, pictures: bool) -> None:

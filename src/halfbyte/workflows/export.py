@@ -9,7 +9,7 @@ import onnx
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.errors import HalfbyteError
 from halfbyte.files import PathLike, check_output
-from halfbyte.format.nodes import RANDOM
+from halfbyte.onnx_graphs import RANDOM
 from halfbyte.format.opsets import older_forms
 from halfbyte.format.reader import read
 from halfbyte.format.writer import write

@@ -90,8 +90,11 @@ def quantize(
         from halfbyte.graph.network import Network
         from halfbyte.workflows.budget import within_drop
         from halfbyte.workflows.job import Job
+        from halfbyte.workflows.screening import without_wild_readings
         from halfbyte.workflows.verification import check_conversion, write_checked
 
+    if method == "auto":
+        calibration = without_wild_readings(calibration)
     findings: dict[str, Any] = {}
     observed: dict[object, Any] | None = None if max_drop is None else {}
     with torch_settings(device, threads) as place:

@@ -19,8 +19,11 @@ from halfbyte.workflows.job import Job
 log = logging.getLogger("halfbyte")
 
 
-def without_wild_readings(calibration: Calibration, announce: bool = True) -> Calibration:
-    """Return the samples with each wild value moved to the nearest end of the others' range."""
+def without_wild_readings(calibration: Calibration) -> Calibration:
+    """Return the samples with each wild value moved to the nearest end of the others' range.
+
+    Those of `--eval-data` stay as they are.
+    """
     for name, first in calibration.samples[0].items():
         wild: list[float] = []
         for axis in _channel_axes(first.shape) if first.dtype.kind == "f" else ():
@@ -29,10 +32,10 @@ def without_wild_readings(calibration: Calibration, announce: bool = True) -> Ca
                     break
                 calibration = _clipped(calibration, name, axis, found)
                 wild += found.values.tolist()
-        if wild and announce:
+        if wild:
             log.warning(
-                "Input %s has stray readings, such as %g. They were left out of calibration, and "
-                "the file may clip them.",
+                "Input %s has stray readings, such as %g. They were moved into the others' range, "
+                "and the file may clip them.",
                 name,
                 max(wild, key=abs),
             )
@@ -60,7 +63,7 @@ def _find_wild(calibration: Calibration, name: str, axis: int | None) -> _Wild |
         array = _channels_last(calibration.samples[index][name], axis)
         return np.ascontiguousarray(array.reshape(math.prod(array.shape[:-1]), array.shape[-1]).T)
 
-    arrays = ((index, rows(index)) for index in range(len(calibration.origins)))
+    arrays = ((index, rows(index)) for index in range(calibration.from_data))
     extremes = {index: np.stack([x.min(1), x.max(1)]) for index, x in arrays if x.size}
     if len({ends.shape for ends in extremes.values()}) != 1:
         return None

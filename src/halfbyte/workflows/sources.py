@@ -12,7 +12,7 @@ from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import check_path, sample_files
 from halfbyte.errors import HalfbyteError, needs_extra
 from halfbyte.model import QuantizedModel, notes_of
-from halfbyte.onnx_files import is_checkpoint, read_onnx
+from halfbyte.onnx_files import is_checkpoint, read_onnx, standardized
 from halfbyte.runtime import Runner, Session, model_inputs
 from halfbyte.user_metric import metric_files
 
@@ -69,7 +69,8 @@ def _open_onnx(model: Any, given: Preprocessing) -> Source | None:
     if isinstance(model, QuantizedModel):
         return _onnx_source(model.to_onnx(), given, model.sources)
     if isinstance(model, onnx.ModelProto):
-        return _onnx_source(copy.deepcopy(model), given, ())  # Passes may rename its tensors.
+        # A copy, since passes may rename its tensors.
+        return _onnx_source(standardized(copy.deepcopy(model)), given, ())
     named = isinstance(model, str | os.PathLike)
     if named and not (str(model).startswith("timm/") and _is_hub_name(Path(model))):
         if _is_hub_name(path := Path(model)) and path.name == model and not is_checkpoint(path):

@@ -112,6 +112,11 @@ class Coach:
             and _is_rounded(self.job, layer, self.start, name)
         }
 
+    @property
+    def mutable(self) -> set[str]:
+        """The layers that may change by themselves: no twins, and none that is amplified."""
+        return set(self.pairs) - {*self._leaders, *self._leaders.values(), *self._amplified}
+
     def network(self, changed: Mapping[str, QuantizedLayer]) -> Quantization:
         return replace(self.start, layers={**self.start.layers, **changed})
 

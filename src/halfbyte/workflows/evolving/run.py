@@ -127,6 +127,6 @@ class Run:
 
     def _order(self) -> list[str]:
         coach = self._coach
-        names = {layer.name: name for name, layer in coach.pairs.items()}
+        names = {layer.name: name for name, layer in coach.pairs.items() if name in coach.mutable}
         bits = {own: round(coach.start.layers[name].bits.mean()) for own, name in names.items()}
         return [names[own] for own in least_sensitive_first(coach.job, self._reference, bits)]

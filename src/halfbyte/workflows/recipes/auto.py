@@ -27,7 +27,7 @@ from halfbyte.workflows.job import Job
 from halfbyte.workflows.observation import Watch, joined_targets, observe
 from halfbyte.workflows.plan import Plan
 from halfbyte.workflows.recipes.nearest import nearest_layer
-from halfbyte.workflows.screening import unexplored_values, without_wild_readings
+from halfbyte.workflows.screening import unexplored_values
 from halfbyte.workflows.units import convert_first_inputs, convert_later_inputs
 from halfbyte.workflows.widths import (
     Widths,
@@ -48,7 +48,6 @@ log = logging.getLogger("halfbyte")
 
 def run(job: Job) -> Quantization:
     first_try = not job.settings.overrides  # --max-drop runs this again for each choice of widths.
-    job = replace(job, calibration=without_wild_readings(job.calibration, announce=first_try))
     plan, groups = _observed(job)
     _spare_unexplored(job, plan, announce=first_try)
     spare_amplified(job, plan)
