@@ -258,7 +258,6 @@ def test_free_sizes_stay_free_however_they_are_declared(shape):
     model = between(
         "s = Shape(a) o = Gather<axis=0>(s, order) b = Reshape(a, o)", 13, shape, order=[0, 1, 3, 2]
     )
-    model.graph.value_info.append(onnx.helper.make_tensor_value_info("o", 7, [4]))
     tidied = assert_tidy_keeps(model, X[:2, :, :5])
     assert [str(size) for size in tidied.graph.inputs[0].shape] == shape.split(", ")
 

@@ -42,8 +42,8 @@ def inferred_shapes(model: ir.Model) -> Iterator[None]:
     """
     graph = model.graph
     declared = [value.shape for value in (*graph.inputs, *graph.outputs)]
-    for value in (value for node in graph for value in node.outputs):
-        known = value.shape is not None and not value.is_graph_output()
+    for value in (value for node in graph.all_nodes() for value in node.outputs):
+        known = value.shape is not None and value not in graph.outputs
         value.shape = ir.Shape([None] * len(value.shape or ())) if known else None
     for value in graph.inputs:
         if value.shape is not None:
