@@ -9,8 +9,7 @@ from qdq import built, grid, layer, pair
 
 import halfbyte
 from halfbyte import Engine, HalfbyteError
-from halfbyte.engine import runners, session
-from halfbyte.runtime import Input
+from halfbyte.engine import runners
 
 STEP = 0.061
 LEVELS = onnxruntime.GraphOptimizationLevel

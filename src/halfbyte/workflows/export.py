@@ -9,12 +9,12 @@ import onnx
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.errors import HalfbyteError
 from halfbyte.files import PathLike, check_output
-from halfbyte.onnx_graphs import RANDOM
 from halfbyte.format.opsets import older_forms
 from halfbyte.format.reader import read
 from halfbyte.format.writer import write
 from halfbyte.model import QuantizedModel
 from halfbyte.onnx_files import check_onnx_name
+from halfbyte.onnx_graphs import RANDOM
 from halfbyte.runtime import Feeds, open_session, run_session
 from halfbyte.workflows.sources import open_model
 
