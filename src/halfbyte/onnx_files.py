@@ -58,7 +58,7 @@ def read_onnx(path: PathLike) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
         raise HalfbyteError(
             f"{file} is not an ONNX model, or is cut short; export or copy it again"
         )
-    parts = list(_parts(model, file))
+    parts = list(all_parts(model, file))
     try:
         others = _load_external(file, _external(parts))
     except (OSError, ValueError, TypeError, RuntimeError) as error:  # The last is a loop of links.
@@ -71,7 +71,7 @@ def read_onnx(path: PathLike) -> tuple[onnx.ModelProto, tuple[Path, ...]]:
 
 def standardized(model: onnx.ModelProto) -> onnx.ModelProto:
     """Make sparse constants dense and spell the standard domain "", in place."""
-    parts = list(_parts(model, "the model"))
+    parts = list(all_parts(model, "the model"))
     if _external(parts):
         raise HalfbyteError(
             "the model's external data is not loaded; give the path of its file instead"
@@ -87,7 +87,7 @@ def _nested_fields(descriptor: Any) -> tuple[list[str], list[str]]:
     return texts, [field.name for field in descriptor.fields if field.message_type]
 
 
-def _parts(message: Any, source: PathLike) -> Iterator[Any]:
+def all_parts(message: Any, source: PathLike) -> Iterator[Any]:
     """Yield a message and all those within it. Protobuf gives text that is not UTF-8 as bytes."""
     yield message
     texts, children = _nested_fields(message.DESCRIPTOR)
@@ -96,16 +96,19 @@ def _parts(message: Any, source: PathLike) -> Iterator[Any]:
             continue
         if name in _REMARKS:
             message.ClearField(name)
-        elif isinstance(value, bytes) or any(isinstance(entry, bytes) for entry in value):
-            raise HalfbyteError(
-                f"{source} is damaged: a name in it is not text; export or copy it again"
-            )
+            continue
+        for text in [value] if isinstance(value, bytes) else value:
+            if isinstance(text, bytes):
+                shown = text[:60].decode(errors="backslashreplace")
+                raise HalfbyteError(
+                    f"{source} is damaged: the name '{shown}' is not text; export or copy it again"
+                )
     for name in children:
         if not hasattr(value := getattr(message, name), "DESCRIPTOR"):
             for child in value:
-                yield from _parts(child, source)
+                yield from all_parts(child, source)
         elif message.HasField(name):
-            yield from _parts(value, source)
+            yield from all_parts(value, source)
 
 
 def _external(parts: list[Any]) -> list[onnx.TensorProto]:

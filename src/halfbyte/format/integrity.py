@@ -1,11 +1,10 @@
 """Refuse a model that parses but is damaged, before anything trips over it."""
 
-from typing import Any
-
 import onnx
 
 from halfbyte.errors import HalfbyteError, brief
 from halfbyte.format.metadata import NOTES_KEY
+from halfbyte.onnx_files import all_parts
 from halfbyte.runtime import open_session
 
 _TYPES = frozenset(onnx.TensorProto.DataType.values())
@@ -32,22 +31,8 @@ def _invalidity(proto: onnx.ModelProto) -> str | None:
     return None
 
 
-def _damage(message: Any) -> str | None:
-    for field in message.DESCRIPTOR.fields:
-        if field.type == field.TYPE_MESSAGE:
-            value = getattr(message, field.name)
-            if hasattr(value, "DESCRIPTOR"):
-                value = [value] if message.HasField(field.name) else []
-            if cause := next(filter(None, map(_damage, value)), None):
-                return cause
-        elif field.type == field.TYPE_STRING:
-            value = getattr(message, field.name)
-            # Protobuf gives bytes for a string that is not UTF-8.
-            for text in [value] if isinstance(value, str | bytes) else value:
-                if isinstance(text, bytes):
-                    return f"'{text[:60].decode(errors='backslashreplace')}' is not text"
-        elif (
-            field.name in ("data_type", "elem_type") and getattr(message, field.name) not in _TYPES
-        ):
-            return "a tensor is of no known type"
-    return None
+def _damage(proto: onnx.ModelProto) -> str | None:
+    parts = list(all_parts(proto, "the file"))
+    types = {x.data_type for x in parts if isinstance(x, onnx.TensorProto)}
+    types |= {x.elem_type for x in parts if isinstance(x, onnx.TypeProto.Tensor)}
+    return None if types <= _TYPES else "a tensor is of no known type"

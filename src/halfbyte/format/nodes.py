@@ -172,7 +172,7 @@ def name_layers(graph: ir.Graph) -> None:
     taken: set[str] = set()
     for node in graph:
         weighted = is_op(node, *WEIGHTED)
-        namesake = node.inputs[1] if weighted else node.outputs[0]
+        namesake = node.inputs[1] if weighted and not node.name else node.outputs[0]
         stem = name = node.name or name_of(namesake) or node.op_type
         while name in taken:
             name = f"{stem}_{len(taken)}" if name == stem else f"{name}_"
