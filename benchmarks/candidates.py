@@ -14,24 +14,24 @@ import typer
 from protocol import Task, print_header, print_row
 
 import halfbyte
+from halfbyte._support.progress import untracked
+from halfbyte.data.calibration import Sampling, gather
+from halfbyte.evolution.candidates import Change, LocalScorer
+from halfbyte.evolution.cluster import RayScorer, connected
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
-from halfbyte.graph.rerun import fastest_device
 from halfbyte.methods.evolution import mutate
-from halfbyte.progress import untracked
-from halfbyte.runtime import Session
-from halfbyte.workflows.calibration import Wanted, gather
-from halfbyte.workflows.evolving.cluster import RayScorer, connected
-from halfbyte.workflows.evolving.scoring import Change, LocalScorer
-from halfbyte.workflows.exam import Exam
+from halfbyte.onnxkit.runtime import Session
+from halfbyte.scoring.evaluator import Evaluator
+from halfbyte.simulate.rerun import fastest_device
 
 
 class WholeScorer:
     """The obvious way: load each candidate into ONNX Runtime, and run all of it on all cores."""
 
-    def __init__(self, network: Quantization, exam: Exam) -> None:
-        self._network, self._exam = network, exam
+    def __init__(self, network: Quantization, evaluator: Evaluator) -> None:
+        self._network, self._exam = network, evaluator
 
     def marks(self, changes: Sequence[Change]) -> None:
         for change in changes:
@@ -50,16 +50,21 @@ def main(
         task = Task(model, data, Path(scratch))
         images, reference = task.calibration_array(samples), Session(onnx.load(task.float_file))
         network = read(halfbyte.quantize(task.float_file, images, method="nearest").to_onnx())
-    gathered = gather(reference, images, None, task.preprocessing, Wanted(samples, 0), 0, untracked)
-    exam, rng = Exam(gathered, gathered.fitted, reference, 8, False), np.random.default_rng(0)
+    gathered = gather(
+        reference, images, None, task.preprocessing, Sampling(samples, 0), 0, untracked
+    )
+    evaluator, rng = (
+        Evaluator(gathered, gathered.fitted, reference, 8, False),
+        np.random.default_rng(0),
+    )
     threads, device = os.cpu_count() or 1, fastest_device(network, None)
     with connected("local", threads) as ray:
         scorers = {
-            "whole model in ONNX Runtime": WholeScorer(network, exam),
+            "whole model in ONNX Runtime": WholeScorer(network, evaluator),
             "threads": LocalScorer(
-                network, exam.batches, exam.key, gathered.budget, threads, device
+                network, evaluator.batches, evaluator.key, gathered.budget, threads, device
             ),
-            "Ray": RayScorer(ray, network, exam, population, device),
+            "Ray": RayScorer(ray, network, evaluator, population, device),
         }
         seconds: dict[str, list[list[float]]] = {name: [] for name in scorers}
         for layer, record in network.layers.items():

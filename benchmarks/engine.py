@@ -15,7 +15,7 @@ from accuracy import MOBILENET, RESNET18, RESNET50, VGG16, Case
 from protocol import CIFAR, Task, predictor, print_header, print_row
 
 import halfbyte
-from halfbyte.workflows.bench import in_turns, processor, stock_runtimes
+from halfbyte.api.bench import in_turns, processor, stock_runtimes
 
 # Speed does not depend on the samples, so the larger models take only 32, with none added.
 CASES = [

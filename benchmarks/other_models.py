@@ -16,11 +16,11 @@ import typer
 from protocol import print_header, print_row
 
 import halfbyte
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import read_samples
-from halfbyte.errors import HalfbyteError
-from halfbyte.metrics import Tally
-from halfbyte.runtime import model_inputs, open_session
+from halfbyte.onnxkit.runtime import model_inputs, open_session
+from halfbyte.scoring.metrics import Tally
 
 BYTES = {"mean": 0, "std": 1 / 255}
 HALF = {"mean": 0.5, "std": 0.5}

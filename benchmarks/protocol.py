@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from halfbyte._support.timing import median_milliseconds
+from halfbyte.api.bench import stock_runtimes
+from halfbyte.api.sources import open_model
 from halfbyte.data.folders import find_images
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import batches, read_samples
-from halfbyte.metrics import Scores, Tally
-from halfbyte.runtime import Feeds, Session, model_inputs
-from halfbyte.timing import median_milliseconds
-from halfbyte.workflows.bench import stock_runtimes
-from halfbyte.workflows.sources import open_model
+from halfbyte.onnxkit.batching import Feeds
+from halfbyte.onnxkit.runtime import Session, model_inputs
+from halfbyte.scoring.metrics import Scores, Tally
 
 CIFAR = "cifar100/resnet32.onnx"
 _CIFAR_LEVELS = {"mean": (0.5070, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2761)}

@@ -45,7 +45,7 @@ VERBS = {
     "bench": ("bench {ours} --seconds 0.5", "bench(Q, seconds=0.5)"),
 }
 SCRIPT = """
-import time, pathlib, numpy as np, halfbyte, halfbyte.workflows.evolving.run
+import time, pathlib, numpy as np, halfbyte, halfbyte.evolution.run
 F, D, N, Q, R, OUT = {float!r}, {data!r}, {n}, {ours!r}, {rough!r}, {out!r}
 started = time.perf_counter()
 it = halfbyte.{call}

@@ -9,7 +9,7 @@ import onnx.parser
 import torch
 from torch import nn
 
-from halfbyte.runtime import Session, open_session
+from halfbyte.onnxkit.runtime import Session, open_session
 
 
 class Residual(nn.Module):

@@ -5,9 +5,9 @@ import onnx_ir as ir
 from hypothesis import strategies as st
 from models import parsed
 
-from halfbyte.format.nodes import name_layers
 from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.format.writer import write
+from halfbyte.onnxkit.nodes import name_layers
 
 
 def grid(scale=1.0, zero=0, bits=8):

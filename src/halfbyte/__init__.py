@@ -4,22 +4,22 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from halfbyte import telemetry
-from halfbyte.errors import CollapseError, HalfbyteError
-from halfbyte.text import printable_record
+from halfbyte._support import telemetry
+from halfbyte._support.errors import HalfbyteError
+from halfbyte._support.text import printable_record
 
 if TYPE_CHECKING:
+    from halfbyte.api.bench import bench
+    from halfbyte.api.evaluate import evaluate
+    from halfbyte.api.evolve import evolve
+    from halfbyte.api.export import export
+    from halfbyte.api.inspect import Inspection, inspect
+    from halfbyte.api.model import CollapseError, QuantizedModel, load
+    from halfbyte.api.quantize import quantize
+    from halfbyte.api.sensitivity import Sensitivity, sensitivity
     from halfbyte.engine.session import Engine
-    from halfbyte.metrics import Scores
-    from halfbyte.model import QuantizedModel, load
-    from halfbyte.user_metric import Truth
-    from halfbyte.workflows.bench import bench
-    from halfbyte.workflows.evaluate import evaluate
-    from halfbyte.workflows.evolve import evolve
-    from halfbyte.workflows.export import export
-    from halfbyte.workflows.inspect import Inspection, inspect
-    from halfbyte.workflows.quantize import quantize
-    from halfbyte.workflows.sensitivity import Sensitivity, sensitivity
+    from halfbyte.scoring.metrics import Scores
+    from halfbyte.scoring.user_metric import Truth
 
 telemetry.switch_off()
 logging.getLogger("halfbyte").addFilter(printable_record)
@@ -45,20 +45,21 @@ __all__ = [
 
 # Imported on first use, so that the command starts at once.
 _HOMES = {
+    "CollapseError": "api.model",
     "Engine": "engine.session",
-    "Inspection": "workflows.inspect",
-    "QuantizedModel": "model",
-    "Scores": "metrics",
-    "Sensitivity": "workflows.sensitivity",
-    "Truth": "user_metric",
-    "bench": "workflows.bench",
-    "evaluate": "workflows.evaluate",
-    "evolve": "workflows.evolve",
-    "export": "workflows.export",
-    "inspect": "workflows.inspect",
-    "load": "model",
-    "quantize": "workflows.quantize",
-    "sensitivity": "workflows.sensitivity",
+    "Inspection": "api.inspect",
+    "QuantizedModel": "api.model",
+    "Scores": "scoring.metrics",
+    "Sensitivity": "api.sensitivity",
+    "Truth": "scoring.user_metric",
+    "bench": "api.bench",
+    "evaluate": "api.evaluate",
+    "evolve": "api.evolve",
+    "export": "api.export",
+    "inspect": "api.inspect",
+    "load": "api.model",
+    "quantize": "api.quantize",
+    "sensitivity": "api.sensitivity",
 }
 
 

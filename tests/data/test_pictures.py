@@ -10,7 +10,7 @@ from PIL import EpsImagePlugin, Image, ImageOps
 from halfbyte import HalfbyteError
 from halfbyte.data.folders import find_images
 from halfbyte.data.preprocessing import Preprocessing, open_image
-from halfbyte.runtime import Input
+from halfbyte.onnxkit.runtime import Input
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(8, 32)
 GREY, DEEP = Image.fromarray(RAMP), RAMP.astype(np.uint16) * 257

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from halfbyte import HalfbyteError
+from halfbyte._support.files import write_atomically
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import read_samples
-from halfbyte.files import write_atomically
-from halfbyte.runtime import Input
+from halfbyte.onnxkit.runtime import Input
 
 INPUTS = [Input("x", np.dtype("f4"), (None, 3, None, None))]
 GREY = np.repeat(np.repeat(np.array([[40, 120, 200]], np.uint8), 16, 0), 8, 1)

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from halfbyte import HalfbyteError
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import read_samples
-from halfbyte.runtime import Input
+from halfbyte.onnxkit.runtime import Input
 
 INPUTS = [Input("x", np.dtype("f4"), (None, 3, 8, 8))]
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), np.uint8)

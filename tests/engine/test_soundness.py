@@ -14,7 +14,7 @@ import halfbyte
 from halfbyte.engine import known_answers, soundness, steps
 from halfbyte.engine.target import BLOCK, TARGET
 from halfbyte.format.reader import read
-from halfbyte.graph.rerun import fastest_device
+from halfbyte.simulate.rerun import fastest_device
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halfbyte.format import packing
-from halfbyte.format.nodes import Editor
 from halfbyte.format.records import QuantizedLayer
-from halfbyte.runtime import open_session
+from halfbyte.onnxkit.nodes import Editor
+from halfbyte.onnxkit.runtime import open_session
 
 
 def random_layer(widths, fan_in, rng):

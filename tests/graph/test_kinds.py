@@ -12,9 +12,9 @@ from torch import nn
 import halfbyte
 from halfbyte.format.reader import read
 from halfbyte.format.writer import write
-from halfbyte.graph.simulation import Simulation
-from halfbyte.metrics import Tally
-from halfbyte.runtime import Session
+from halfbyte.onnxkit.runtime import Session
+from halfbyte.scoring.metrics import Tally
+from halfbyte.simulate.simulation import Simulation
 
 rng = np.random.default_rng(0)
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from models import parsed
 
 import halfbyte
-from halfbyte.format.nodes import name_of
 from halfbyte.graph.executor import Executor
 from halfbyte.graph.tidy import is_layer, tidy
-from halfbyte.runtime import open_session
+from halfbyte.onnxkit.nodes import name_of
+from halfbyte.onnxkit.runtime import open_session
 
 rng = np.random.default_rng(0)
 CONSTANTS = {

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfbyte.grid import Grid, code_limits, squared_errors
 from halfbyte.methods import fitting
 from halfbyte.methods.allocation import cheapest_steps
 from halfbyte.methods.equalization import Term, equalize
 from halfbyte.methods.evolution import evolve_codes
+from halfbyte.methods.grid import Grid, code_limits, squared_errors
 from halfbyte.methods.moments import MomentSums, window_moments
 from halfbyte.methods.ranges import Summary, search_range
 from halfbyte.methods.rounding import refit, round_with_feedback, tap_emphasis

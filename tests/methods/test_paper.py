@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfbyte.grid import Grid
 from halfbyte.methods.aciq import aciq_range, optimal_alpha
 from halfbyte.methods.allocation import allocate_bits
 from halfbyte.methods.correction import correct_moments
+from halfbyte.methods.grid import Grid
 
 PUBLISHED = {
     "laplace": [1.86, 2.83, 3.89, 5.03, 6.20, 7.41, 8.64, 9.89],

@@ -10,11 +10,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from halfbyte._support.errors import HalfbyteError, brief
+from halfbyte.api.reports import ARGUMENTS
 from halfbyte.cli import streams
 from halfbyte.cli.making import evolve, quantize, sensitivity
 from halfbyte.cli.using import bench, evaluate, export, inspect, run
-from halfbyte.errors import HalfbyteError, brief
-from halfbyte.workflows.invocation import ARGUMENTS
 
 app = typer.Typer(
     add_completion=False,

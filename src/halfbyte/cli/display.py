@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from halfbyte.progress import Item, Tracker
-from halfbyte.text import printable
+from halfbyte._support.progress import Item, Tracker
+from halfbyte._support.text import printable
 
 Facts = dict[str, Any]
 

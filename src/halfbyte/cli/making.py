@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import halfbyte
+from halfbyte._support.files import check_output
 from halfbyte.cli import display, options
 from halfbyte.cli.options import (
     Activations,
@@ -28,7 +29,6 @@ from halfbyte.cli.options import (
     Threads,
     Weights,
 )
-from halfbyte.files import check_output
 
 
 def quantize(
@@ -115,8 +115,8 @@ def quantize(
 def _check_outputs(
     output: Path, report: Path | None, models: list[str | Path], data: list[Any], metric: Any
 ) -> None:
-    from halfbyte.onnx_files import check_onnx_name
-    from halfbyte.workflows.sources import check_data, input_files
+    from halfbyte.api.sources import check_data, input_files
+    from halfbyte.onnxkit.files import check_onnx_name
 
     check_data(*data)
     check_output(output, [*models, *input_files(*data, metric=metric)])

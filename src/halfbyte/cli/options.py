@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from halfbyte.errors import HalfbyteError
+from halfbyte._support.errors import HalfbyteError
 
 _UNITS = {"": 1, "m": 1, "mb": 1, "mib": 1.048576, "k": 1e-3, "kb": 1e-3, "kib": 1.024e-3}
 

@@ -7,7 +7,7 @@ import os
 import sys
 from contextlib import suppress
 
-from halfbyte.text import printable, printable_record
+from halfbyte._support.text import printable, printable_record
 
 _PLAIN = str.maketrans({"±": "+/-", "…": "..."})
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import halfbyte
+from halfbyte._support.files import check_output, write_atomically
 from halfbyte.cli import display, options
 from halfbyte.cli.options import (
     Bgr,
@@ -22,7 +23,6 @@ from halfbyte.cli.options import (
     Std,
     Threads,
 )
-from halfbyte.files import check_output, write_atomically
 
 
 def evaluate(
@@ -104,8 +104,9 @@ def run(
     halfbyte run r18.onnx cat.jpg dog.jpg
     halfbyte run detector.onnx photos/ -o outputs.npz
     """
+    from halfbyte.api import run as predict
+    from halfbyte.api import sources
     from halfbyte.data.preprocessing import Preprocessing
-    from halfbyte.workflows import predict, sources
 
     images = Preprocessing(**options.preprocessing(mean, std, resize, crop, bgr))
     sources.check_data(*inputs)

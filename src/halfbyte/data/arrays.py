@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte._support.errors import HalfbyteError, brief
 
 
 class StoredArray:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.pictures import ORIGINAL_SUFFIXES, holds_picture, is_image
-from halfbyte.errors import HalfbyteError
 
 __all__ = ["find_images", "is_image"]
 

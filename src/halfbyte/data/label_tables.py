@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.pictures import picture_suffixes
-from halfbyte.errors import HalfbyteError
 
 _LONGEST_LINE = 4096
 _SEPARATORS = ",;|\t"

@@ -4,8 +4,8 @@ import unicodedata
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.label_tables import read_table
-from halfbyte.errors import HalfbyteError
 
 _LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, ImageStat
 
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte._support.errors import HalfbyteError, brief
 
 # Pillow tells a format by content, and hands some to an outside program. These it decodes itself.
 _FORMATS = "JPEG PNG BMP DIB GIF TIFF WEBP PPM AVIF JPEG2000 PCX QOI SGI SUN PSD DDS TGA"

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image, ImageOps
 
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.pictures import open_image
-from halfbyte.errors import HalfbyteError
-from halfbyte.runtime import Input
+from halfbyte.onnxkit.runtime import Input
 
 __all__ = ["Levels", "Preprocessing", "Size", "image_layout", "open_image", "unknown_range"]
 

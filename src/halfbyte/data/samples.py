@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from halfbyte.batching import Feeds, Rows
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.preprocessing import Preprocessing, image_layout, open_image
-from halfbyte.errors import HalfbyteError
-from halfbyte.runtime import Input, Runner, fixed_batch
+from halfbyte.onnxkit.batching import Feeds, Rows
+from halfbyte.onnxkit.runtime import Input, Runner, fixed_batch
 
 MAX_SAMPLE_VALUES = 1 << 26
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")

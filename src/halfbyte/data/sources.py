@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from halfbyte.batching import Feeds
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.arrays import StoredArray, open_arrays
 from halfbyte.data.folders import find_images, is_image
 from halfbyte.data.labels import find_labels, label_lists
 from halfbyte.data.samples import ArrayBatch, Sample, as_array, loaded, unpack
-from halfbyte.errors import HalfbyteError
-from halfbyte.runtime import Input, Runner
+from halfbyte.onnxkit.batching import Feeds
+from halfbyte.onnxkit.runtime import Input, Runner
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _PEEKED_ITEMS = 8

@@ -11,8 +11,8 @@ from halfbyte.engine.operations import divide
 from halfbyte.engine.plan import Plan
 from halfbyte.engine.selection import LEAST_PACKED_WEIGHTS, LEAST_WINOGRAD_INPUTS, WeightCache
 from halfbyte.engine.target import BLOCK
-from halfbyte.format.nodes import Editor, name_of
 from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.onnxkit.nodes import Editor, name_of
 
 _ZERO = 29  # Of every grid.
 

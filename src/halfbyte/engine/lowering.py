@@ -15,8 +15,8 @@ from halfbyte.engine.selection import WeightCache, select_kernel
 from halfbyte.engine.shapes import geometry, new_tensor, tensor_like, viewed
 from halfbyte.engine.tensors import Coding, Tensor, require
 from halfbyte.engine.weights import by_block, whole_blocks
-from halfbyte.format.nodes import attribute, clamp_bounds, constant, is_op, name_of
 from halfbyte.format.records import Quantization
+from halfbyte.onnxkit.nodes import attribute, clamp_bounds, constant, is_op, name_of
 
 
 @dataclass(eq=False)

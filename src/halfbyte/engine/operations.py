@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.format.nodes import (
+from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.onnxkit.nodes import (
     attribute,
     clamp_bounds,
     constant,
@@ -16,7 +17,6 @@ from halfbyte.format.nodes import (
     reads,
     sole_consumer,
 )
-from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 
 LAYERS = ("Conv", "Gemm")
 POOLS = ("MaxPool", "AveragePool", "GlobalAveragePool")

@@ -4,10 +4,10 @@ import time
 
 import numpy as np
 
+from halfbyte._support.jit import kernel
 from halfbyte.engine import steps, weights
 from halfbyte.engine.products import ROWS, multiply
 from halfbyte.engine.target import BLOCK
-from halfbyte.jit import kernel
 
 _INPUTS = 512
 

@@ -8,12 +8,12 @@ import numpy as np
 from llvmlite import binding
 from numba.core import types
 
+from halfbyte._support.jit import kernel
 from halfbyte.engine.convolution import convolve, winograd
 from halfbyte.engine.linking import helper
 from halfbyte.engine.pointwise import arithmetic, look_up, pool, quantize
 from halfbyte.engine.steps import ARITHMETIC, AVERAGE, TABLE, WINOGRAD
 from halfbyte.engine.vectors import count_up, counted
-from halfbyte.jit import kernel
 
 LINE_WORDS = 16  # Each counter has cache lines of its own.
 _SPINS = 100_000

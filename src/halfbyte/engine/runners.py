@@ -14,10 +14,10 @@ from halfbyte.engine.plan import Plan
 from halfbyte.engine.selection import WeightCache
 from halfbyte.engine.shapes import fixes_first_axis
 from halfbyte.engine.tensors import NoKernel, require
-from halfbyte.format.nodes import name_of
 from halfbyte.format.pieces import Piece, in_runtime
 from halfbyte.format.records import Quantization
-from halfbyte.runtime import Feeds
+from halfbyte.onnxkit.batching import Feeds
+from halfbyte.onnxkit.nodes import name_of
 
 _KEPT_SHAPES = 8
 _PART_ELEMENTS = 640_000

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import onnx
 
+from halfbyte._support.errors import HalfbyteError, damaged_file
+from halfbyte._support.files import PathLike
 from halfbyte.engine.operations import Segment, divide, pays
 from halfbyte.engine.runners import KernelRunner, coded_names, runtime_runner
 from halfbyte.engine.selection import WeightCache
@@ -18,17 +20,21 @@ from halfbyte.engine.soundness import kernels_are_sound
 from halfbyte.engine.target import TARGET
 from halfbyte.engine.tensors import Coding
 from halfbyte.engine.timing import StepTime, time_steps
-from halfbyte.errors import HalfbyteError, damaged_file
-from halfbyte.files import PathLike
-from halfbyte.format.nodes import SEQUENCE_MAKERS
+from halfbyte.format.integrity import notes_of
 from halfbyte.format.pieces import Piece
 from halfbyte.format.reader import read
-from halfbyte.model import QuantizedModel, notes_of
-from halfbyte.onnx_files import read_onnx
-from halfbyte.runtime import Feeds, model_inputs, open_session, run_session
+from halfbyte.onnxkit.batching import Feeds
+from halfbyte.onnxkit.files import read_onnx
+from halfbyte.onnxkit.nodes import SEQUENCE_MAKERS
+from halfbyte.onnxkit.runtime import model_inputs, open_session, run_session
 
 _MOST_THREADS = 1024
 _WARMED_ELEMENTS = 1 << 22
+
+
+@runtime_checkable
+class _Quantized(Protocol):
+    def to_onnx(self) -> onnx.ModelProto: ...
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Engine:
 
     def __init__(
         self,
-        model: PathLike | QuantizedModel | onnx.ModelProto,
+        model: PathLike | _Quantized | onnx.ModelProto,
         threads: int | None = None,
         *,
         everywhere: bool = False,
@@ -68,7 +74,7 @@ class Engine:
             )
         if not (isinstance(threads, int | np.integer) and 0 < threads <= _MOST_THREADS):
             raise HalfbyteError(f"--threads is {threads}; give 1 to {_MOST_THREADS}")
-        model = model.to_onnx() if isinstance(model, QuantizedModel) else model
+        model = model.to_onnx() if isinstance(model, _Quantized) else model
         proto = model if isinstance(model, onnx.ModelProto) else read_onnx(model)[0]
         self.threads, self.notes = int(threads), notes_of(proto)
         self._pool = ThreadPoolExecutor(self.threads - 1) if self.threads > 1 else None

@@ -10,7 +10,7 @@ from halfbyte.engine.operations import POOLS
 from halfbyte.engine.target import BLOCK
 from halfbyte.engine.tensors import Buffer, Coding, Tensor, require
 from halfbyte.engine.weights import whole_blocks
-from halfbyte.format.nodes import attribute, constant, is_op, padding, window
+from halfbyte.onnxkit.nodes import attribute, constant, is_op, padding, window
 
 _MOST_ELEMENTS = 1 << 32
 _LARGEST_WINDOW = 1 << 12  # Of sides, strides, dilations and padding.

@@ -14,12 +14,12 @@ from pathlib import Path
 import numba
 import numpy as np
 
+from halfbyte._support.errors import HalfbyteError, brief
+from halfbyte._support.files import write_atomically
+from halfbyte._support.jit import cache_folder, environment_for, kernel_digest
 from halfbyte.engine import steps
 from halfbyte.engine.program import LINE_WORDS, work
 from halfbyte.engine.target import TARGET
-from halfbyte.errors import HalfbyteError, brief
-from halfbyte.files import write_atomically
-from halfbyte.jit import cache_folder, environment_for, kernel_digest
 
 log = logging.getLogger("halfbyte")
 

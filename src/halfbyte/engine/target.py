@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from halfbyte.jit import compiled_for
+from halfbyte._support.jit import compiled_for
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
+from halfbyte._support.timing import median_milliseconds
 from halfbyte.engine import steps
 from halfbyte.engine.runners import KernelRunner
 from halfbyte.format.pieces import Piece
-from halfbyte.runtime import Feeds
-from halfbyte.timing import median_milliseconds
+from halfbyte.onnxkit.batching import Feeds
 
 
 @dataclass(frozen=True)

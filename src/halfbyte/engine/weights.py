@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from halfbyte._support.jit import kernel
 from halfbyte.engine.target import BLOCK, RUN_HEADER, TARGET
-from halfbyte.jit import kernel
 
 _INT16_MOST = 32767
 _PAIR_SUMS = TARGET.pair_sums

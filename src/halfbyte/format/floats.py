@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from halfbyte.format.nodes import WEIGHTED, constant, is_op, name_of
 from halfbyte.format.records import LAYER_OPERATORS, TRANSPOSED, Quantization
+from halfbyte.onnxkit.nodes import WEIGHTED, constant, is_op, name_of
 
 _LARGE_CONSTANT = 4096
 

@@ -6,8 +6,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from halfbyte.errors import HalfbyteError, damaged_file
-from halfbyte.format.nodes import (
+from halfbyte._support.errors import HalfbyteError, damaged_file
+from halfbyte.format.packing import Unpacker
+from halfbyte.onnxkit.nodes import (
     attribute,
     constant_input,
     is_op,
@@ -15,7 +16,6 @@ from halfbyte.format.nodes import (
     name_of,
     produced_by,
 )
-from halfbyte.format.packing import Unpacker
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,22 @@
 """Refuse a model that parses but is damaged, before anything trips over it."""
 
+from typing import Any
+
 import onnx
 
-from halfbyte.errors import HalfbyteError, brief
-from halfbyte.format.metadata import NOTES_KEY
-from halfbyte.onnx_files import all_parts
-from halfbyte.runtime import open_session
+from halfbyte._support.errors import HalfbyteError, brief
+from halfbyte.format.metadata import NOTES_KEY, decode_notes
+from halfbyte.onnxkit.files import all_parts
+from halfbyte.onnxkit.runtime import open_session
 
 _TYPES = frozenset(onnx.TensorProto.DataType.values())
 
 
-def check_intact(proto: onnx.ModelProto) -> None:
+def notes_of(proto: onnx.ModelProto) -> dict[str, Any]:
+    """Return a model's notes, if it has any. Every verb starts here, so damage is refused here."""
     if cause := _damage(proto) or _invalidity(proto):
         raise HalfbyteError(f"the file is damaged: {cause}; copy it or make it again")
+    return decode_notes({entry.key: entry.value for entry in proto.metadata_props})
 
 
 def _invalidity(proto: onnx.ModelProto) -> str | None:

@@ -5,15 +5,14 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from PIL.Image import Resampling
 
-from halfbyte.errors import HalfbyteError
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.format.records import QuantizedLayer
-from halfbyte.metrics import Scores
 
 FORMAT_VERSION = 1
 NOTES_KEY = "halfbyte"
@@ -52,7 +51,7 @@ _SETTINGS = {
     "activations": _is_number,
     "scales": lambda value: value in ("channel", "tensor", "fixed-point"),
 }
-_DISTANCE = {field.name: _is_number for field in fields(Scores)}
+_DISTANCE = dict.fromkeys(("samples", "agreement", "kl", "snr_db"), _is_number)
 
 
 def _fits(value: Any, rules: Mapping[str, Callable[[Any], bool]], closed: bool = False) -> bool:

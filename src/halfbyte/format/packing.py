@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.format.nodes import Editor, attribute, constant, name_of, operand, produced_by
 from halfbyte.format.records import QuantizedLayer
+from halfbyte.onnxkit.nodes import Editor, attribute, constant, name_of, operand, produced_by
 
 STREAM_PREFIX = "halfbyte.bits"
 # Each width as bit planes, the most significant first.

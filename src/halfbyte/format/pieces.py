@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.errors import damaged_file
-from halfbyte.format.nodes import Editor, name_of, redirect
+from halfbyte._support.errors import damaged_file
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
-from halfbyte.runtime import Feeds, open_session, run_session
+from halfbyte.onnxkit.batching import Feeds
+from halfbyte.onnxkit.nodes import Editor, name_of, redirect
+from halfbyte.onnxkit.runtime import open_session, run_session
 
 _MOST_AXES = 8
 

@@ -5,9 +5,11 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from halfbyte.errors import damaged_file
+from halfbyte._support.errors import damaged_file
 from halfbyte.format import metadata
-from halfbyte.format.nodes import (
+from halfbyte.format.packing import Unpacker
+from halfbyte.format.records import DENSE, TRANSPOSED, ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.onnxkit.nodes import (
     WEIGHTED,
     Editor,
     attribute,
@@ -22,8 +24,6 @@ from halfbyte.format.nodes import (
     set_inputs,
     sole_consumer,
 )
-from halfbyte.format.packing import Unpacker
-from halfbyte.format.records import DENSE, TRANSPOSED, ActivationGrid, Quantization, QuantizedLayer
 
 
 @damaged_file()

@@ -8,7 +8,15 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 
 from halfbyte.format import metadata, packing
-from halfbyte.format.nodes import (
+from halfbyte.format.records import (
+    DENSE,
+    TRANSPOSED,
+    ActivationGrid,
+    Quantization,
+    QuantizedLayer,
+    swap_channels,
+)
+from halfbyte.onnxkit.nodes import (
     WEIGHTED,
     Editor,
     attribute,
@@ -21,14 +29,6 @@ from halfbyte.format.nodes import (
     redirect,
     set_inputs,
     sole_consumer,
-)
-from halfbyte.format.records import (
-    DENSE,
-    TRANSPOSED,
-    ActivationGrid,
-    Quantization,
-    QuantizedLayer,
-    swap_channels,
 )
 
 OPSET = 21  # The first with int4.

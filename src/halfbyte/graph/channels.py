@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.format.nodes import (
+from halfbyte.graph.layers import Layer
+from halfbyte.graph.network import Network
+from halfbyte.onnxkit.nodes import (
     Editor,
     attribute,
     clamp_bounds,
@@ -19,8 +21,6 @@ from halfbyte.format.nodes import (
     reads,
     set_inputs,
 )
-from halfbyte.graph.layers import Layer
-from halfbyte.graph.network import Network
 
 _GATES = ("Sigmoid", "HardSigmoid")
 # f(c·x) = c·f(x) for c > 0, channel by channel.

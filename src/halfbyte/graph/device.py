@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from halfbyte.errors import HalfbyteError, brief
+from halfbyte._support.errors import HalfbyteError, brief
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import name_of, reads
-from halfbyte.graph.lone import LoneNode, as_feed
 from halfbyte.graph.operators import laid_out, run_in_torch
+from halfbyte.onnxkit.nodes import name_of, reads
+from halfbyte.onnxkit.single_node import SingleNode, as_feed
 
 Tensors = dict[str, Tensor]
 Hook = Callable[[str, Tensor], Tensor]
@@ -36,7 +36,7 @@ class Executor:
         self.model, self.device = model, device
         self.parameters: dict[str, tuple[Tensor, Tensor]] = {}
         self._constants: dict[ir.Value, Tensor] = {}
-        self._lone: dict[ir.Node, LoneNode] = {}
+        self._single_nodes: dict[ir.Node, SingleNode] = {}
 
     def run(
         self,
@@ -77,9 +77,11 @@ class Executor:
         if (result := run_in_torch(node, operands)) is not None:
             return result
         inputs = [fetch(value) for value in reads(node)]
-        if node not in self._lone:
-            self._lone[node] = LoneNode(self.model, node)
-        outputs = [as_tensor(x, self.device) for x in self._lone[node].run(map(as_numpy, inputs))]
+        if node not in self._single_nodes:
+            self._single_nodes[node] = SingleNode(self.model, node)
+        outputs = [
+            as_tensor(x, self.device) for x in self._single_nodes[node].run(map(as_numpy, inputs))
+        ]
         tracked = [x for x in inputs if _is_float(x) and x.requires_grad]
         if floats := tracked and [y for y in outputs if _is_float(y)]:
             linked = iter(_Opaque.apply(floats, *tracked))

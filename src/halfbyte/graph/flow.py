@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
-from halfbyte.format.nodes import constant, is_op, reads
 from halfbyte.graph.layers import Layer
+from halfbyte.onnxkit.nodes import constant, is_op, reads
 
 # Their other operands give only sizes and positions.
 _SHAPED = ("Reshape", "Resize", "Expand", "Slice", "Split", "Tile", "Squeeze", "Unsqueeze")

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 from onnxscript.optimizer import fold_constants
 
-from halfbyte.errors import HalfbyteError
-from halfbyte.format.nodes import (
+from halfbyte._support.errors import HalfbyteError
+from halfbyte.onnxkit.nodes import (
     WEIGHTED,
     ancestors,
     attribute,
@@ -21,8 +21,8 @@ from halfbyte.format.nodes import (
     varies,
     window,
 )
-from halfbyte.graph.lone import LoneNode, as_feed
-from halfbyte.onnx_graphs import RANDOM
+from halfbyte.onnxkit.single_node import SingleNode, as_feed
+from halfbyte.onnxkit.variation import RANDOM
 
 # onnxscript computes in NumPy, which agrees with ONNX Runtime for certain only on these.
 _REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Concat")
@@ -121,7 +121,7 @@ def _fold_in_runtime(model: ir.Model) -> bool:
             continue
         inputs = [as_feed(value) for value in reads(node)]
         try:
-            results = LoneNode(model, node).run(inputs)
+            results = SingleNode(model, node).run(inputs)
         except HalfbyteError:  # Such as a type that NumPy lacks.
             continue
         if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in results):

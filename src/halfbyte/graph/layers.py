@@ -8,9 +8,10 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.format.nodes import attribute, constant, name_of, operand, padding, window
 from halfbyte.format.records import DENSE, TRANSPOSED
+from halfbyte.format.winograd import is_plain_3x3
 from halfbyte.graph.operators import pad
+from halfbyte.onnxkit.nodes import attribute, constant, name_of, operand, padding, window
 
 
 def as_rows(x: Tensor, axis: int | None) -> Tensor:
@@ -69,15 +70,10 @@ class Layer:
     def transposed(self) -> bool:
         return self.node.op_type == TRANSPOSED
 
-    @property
-    def suits_winograd(self) -> bool:
-        """Whether this is a dense 3×3 convolution of stride 1."""
-        steps = window(self.node, "strides", 2) + window(self.node, "dilations", 2)
-        return self.kernel == (3, 3) and self.groups == max(steps) == 1 and not self.transposed
-
     def keeps_size(self, shape: tuple[int, ...]) -> bool:
-        """Say whether the layer `suits_winograd` and pads an input of this shape by one."""
-        return self.suits_winograd and padding(self.node, shape[2:], (3, 3)) == [(1, 1)] * 2
+        """Say whether this is a plain 3×3 convolution that pads an input of this shape by one."""
+        plain = is_plain_3x3(self.node, self.kernel)
+        return plain and padding(self.node, shape[2:], (3, 3)) == [(1, 1)] * 2
 
     def rescaled(
         self, inputs: np.ndarray | None, outputs: np.ndarray | None

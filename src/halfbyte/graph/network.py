@@ -9,9 +9,12 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from halfbyte.batching import Feeds, Rows, fill_batch, is_one_row, try_rows
-from halfbyte.errors import HalfbyteError, brief
-from halfbyte.format.nodes import (
+from halfbyte._support.errors import HalfbyteError, brief
+from halfbyte.graph.executor import Executor, Hook, Tensors, as_numpy, as_tensor
+from halfbyte.graph.layers import Layer
+from halfbyte.graph.tidy import is_layer, tidy
+from halfbyte.onnxkit.batching import Feeds, Rows, fill_batch, is_one_row, try_rows
+from halfbyte.onnxkit.nodes import (
     Editor,
     after_clamp,
     ancestors,
@@ -21,11 +24,8 @@ from halfbyte.format.nodes import (
     name_of,
     reads,
 )
-from halfbyte.graph.executor import Executor, Hook, Tensors, as_numpy, as_tensor
-from halfbyte.graph.layers import Layer
-from halfbyte.graph.tidy import is_layer, tidy
-from halfbyte.onnx_graphs import SELECTIONS, draws_at_random
-from halfbyte.runtime import fixed_batch, model_inputs
+from halfbyte.onnxkit.runtime import fixed_batch, model_inputs
+from halfbyte.onnxkit.variation import SELECTIONS, draws_at_random
 
 # Batches are as long as keeps their largest tensor within this, and so within the cache.
 _BATCH_BYTES = 28 << 20

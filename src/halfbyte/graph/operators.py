@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from halfbyte.format.nodes import attribute, is_op, padding, window
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
-from halfbyte.grid import Grid
+from halfbyte.onnxkit.nodes import attribute, is_op, padding, window
 
 MOST_SPATIAL_AXES = 3
 _LARGEST_KERNEL = 1 << 24
@@ -206,7 +205,7 @@ def _is_plain_grid(scale: Tensor, zero: Tensor) -> bool:
 def _quantize(node: ir.Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Any:
     if zero is None or not _is_plain_grid(scale, zero):
         return None
-    return Grid(scale, -zero.float(), 255 - zero.float()).steps(x).add_(zero).to(torch.uint8)
+    return (x / scale).round_().add_(zero).clamp_(0, 255).to(torch.uint8)
 
 
 def _dequantize(node: ir.Node, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Any:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from halfbyte.format.nodes import (
+from halfbyte.format.records import DENSE
+from halfbyte.graph.layers import Layer
+from halfbyte.graph.network import Network
+from halfbyte.onnxkit.nodes import (
     Editor,
     after_clamp,
     ancestors,
@@ -15,9 +18,6 @@ from halfbyte.format.nodes import (
     produced_by,
     sole_consumer,
 )
-from halfbyte.format.records import DENSE
-from halfbyte.graph.layers import Layer
-from halfbyte.graph.network import Network
 
 # These move or select values, so their output stays on their input's grid.
 _SELECTING = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice",
@@ -28,7 +28,7 @@ _COMPUTING = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmo
 
 
 @dataclass(eq=False)
-class Point:
+class Quantizer:
     """Values that share one grid. `readers` are the layers whose input width it sets."""
 
     members: list[ir.Value]
@@ -51,7 +51,7 @@ class Point:
         """Whether only `readers` see the grid, and all else the value as it was."""
         return all(produced_by(value, "Identity") for value in self.members)
 
-    def absorb(self, other: "Point") -> None:
+    def absorb(self, other: "Quantizer") -> None:
         self.members += other.members
         self.readers += other.readers
         self.bits = max(self.bits, other.bits)
@@ -65,7 +65,7 @@ def _selects(node: ir.Node) -> bool:
 
 def place_for_integer_kernels(
     network: Network, layers: Sequence[Layer], input_bits: Mapping[str, int]
-) -> list[Point]:
+) -> list[Quantizer]:
     """Quantize each layer's input, each convolution's output, and the 8-bit stream between them.
 
     A layer that reads a float value, or fewer bits than the stream's other readers, gets an
@@ -74,11 +74,11 @@ def place_for_integer_kernels(
     graph, editor = network.graph, Editor(network.graph)
     by_node = {layer.node: layer for layer in layers}
     inner = ancestors(layer.input for layer in layers)
-    point_of: dict[ir.Value, Point] = {}
+    point_of: dict[ir.Value, Quantizer] = {}
     copies: dict[tuple[ir.Value, int], ir.Value] = {}
 
     def start(value: ir.Value, bits: int = 8, feeds_layers: bool = True) -> None:
-        point_of[value] = Point([value], bits, feeds_layers=feeds_layers)
+        point_of[value] = Quantizer([value], bits, feeds_layers=feeds_layers)
 
     def is_private(value: ir.Value, bits: int) -> bool:
         """Say whether layers of this input width are all that read the value's grid."""
@@ -114,12 +114,12 @@ def place_for_integer_kernels(
     return list(dict.fromkeys(point_of.values()))
 
 
-def place_on_outputs(network: Network, output_bits: Mapping[str, int]) -> list[Point]:
+def place_on_outputs(network: Network, output_bits: Mapping[str, int]) -> list[Quantizer]:
     """Banner et al.'s setting: each layer's output, after its ReLU, and pooling at 8 bits."""
     points = []
     for node in network.graph:
         if name_of(node) in output_bits:
-            points.append(Point([after_clamp(node.outputs[0])], output_bits[name_of(node)]))
+            points.append(Quantizer([after_clamp(node.outputs[0])], output_bits[name_of(node)]))
         elif is_op(node, "AveragePool", "GlobalAveragePool", "MaxPool"):
-            points.append(Point([node.outputs[0]]))
+            points.append(Quantizer([node.outputs[0]]))
     return [point for point in points if name_of(point.measured) in network.shapes]

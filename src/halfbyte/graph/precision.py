@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.format.nodes import Editor, redirect
+from halfbyte.onnxkit.nodes import Editor, redirect
 
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype")

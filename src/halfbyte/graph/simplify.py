@@ -3,8 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.errors import HalfbyteError
-from halfbyte.format.nodes import (
+from halfbyte._support.errors import HalfbyteError
+from halfbyte.onnxkit.nodes import (
     Editor,
     attribute,
     constant,

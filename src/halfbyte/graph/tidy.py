@@ -9,9 +9,16 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from halfbyte.errors import HalfbyteError
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.format.metadata import NOTES_KEY
-from halfbyte.format.nodes import (
+from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
+from halfbyte.graph.folding import fold, inferred_shapes
+from halfbyte.graph.operators import MOST_SPATIAL_AXES
+from halfbyte.graph.precision import widen_float16
+from halfbyte.graph.simplify import simplified
+from halfbyte.graph.upgrade import inline_functions, upgrade
+from halfbyte.onnxkit.files import standardized
+from halfbyte.onnxkit.nodes import (
     WEIGHTED,
     Editor,
     attribute,
@@ -27,14 +34,7 @@ from halfbyte.format.nodes import (
     varies,
     window,
 )
-from halfbyte.format.opsets import at_opset
-from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, swap_channels
-from halfbyte.graph.folding import fold, inferred_shapes
-from halfbyte.graph.operators import MOST_SPATIAL_AXES
-from halfbyte.graph.precision import widen_float16
-from halfbyte.graph.simplify import simplified
-from halfbyte.graph.upgrade import inline_functions, upgrade
-from halfbyte.onnx_files import standardized
+from halfbyte.onnxkit.opsets import at_opset
 
 _QUANTIZED = {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
 _NEWEST_OPSET = 27  # After it, ONNX Runtime 1.32 has no QuantizeLinear.

@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from halfbyte.format.nodes import constant, reads
 from halfbyte.graph.layers import Layer
+from halfbyte.onnxkit.nodes import constant, reads
 
 
 def _contents(array: np.ndarray) -> Hashable:

@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from halfbyte.errors import HalfbyteError
-from halfbyte.format.nodes import (
+from halfbyte._support.errors import HalfbyteError
+from halfbyte.format.writer import OPSET
+from halfbyte.onnxkit.nodes import (
     Editor,
     attribute,
     operand,
@@ -19,8 +20,7 @@ from halfbyte.format.nodes import (
     set_inputs,
     take_attribute,
 )
-from halfbyte.format.opsets import BECAME_INPUTS, GRID_SAMPLE_MODES
-from halfbyte.format.writer import OPSET
+from halfbyte.onnxkit.opsets import BECAME_INPUTS, GRID_SAMPLE_MODES
 
 
 def inline_functions(model: ir.Model) -> None:

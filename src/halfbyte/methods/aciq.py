@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from halfbyte.grid import Grid, squared_errors
+from halfbyte.methods.grid import Grid, squared_errors
 
 Distribution = Literal["laplace", "gauss"]
 # Real tails are heavier than either fit, and what is clipped there is the strongest signal.

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfbyte.grid import Grid, as_array
-from halfbyte.jit import in_threads, kernel
+from halfbyte._support.jit import in_threads, kernel
+from halfbyte.methods.grid import Grid, as_array
 
 _PARTNERS = 8
 # Early on, a mutation survives if it adds less than this share of one step's error. That pays

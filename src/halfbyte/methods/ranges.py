@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from halfbyte.grid import Grid, squared_errors
 from halfbyte.methods.aciq import optimal_alpha
+from halfbyte.methods.grid import Grid, squared_errors
 
 # Rounding errors are noise that later layers average out. Clipping errors all point one way.
 _CLIP_PENALTY = 1.5

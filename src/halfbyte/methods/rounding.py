@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfbyte.grid import Grid, as_array, nearest_step
-from halfbyte.jit import kernel
+from halfbyte._support.jit import kernel
+from halfbyte.methods.grid import Grid, as_array, nearest_step
 from halfbyte.methods.moments import Moments
 from halfbyte.methods.scales import at_least
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from halfbyte.grid import Grid, power_of_two, squared_errors
+from halfbyte.methods.grid import Grid, power_of_two, squared_errors
 
 _CLIP_PENALTY = 1.5  # Feedback widens the weights, so more is clipped than the search sees.
 _SHARED_OCTAVES = 5

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfbyte.methods.ranges import Summary
-from halfbyte.metrics import are_probabilities
+from halfbyte.scoring.metrics import are_probabilities
 
 # Calibration images are often ones that the model has memorised. Softening its confidence brings
 # their Fisher information closer to that of unseen ones.

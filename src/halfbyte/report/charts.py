@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from halfbyte.text import printable
+from halfbyte._support.text import printable
 
 Rows = Sequence[Mapping[str, Any]]
 

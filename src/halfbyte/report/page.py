@@ -5,8 +5,8 @@ from typing import Any
 
 import jinja2
 
+from halfbyte._support.text import printable
 from halfbyte.report import charts
-from halfbyte.text import printable
 
 
 def render(facts: Mapping[str, Any]) -> bytes:

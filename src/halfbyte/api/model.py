@@ -1,0 +1,76 @@
+"""A quantized model as users hold it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from halfbyte._support.errors import HalfbyteError
+from halfbyte._support.files import PathLike, check_output, write_atomically
+from halfbyte.format.integrity import notes_of
+from halfbyte.format.reader import read
+from halfbyte.format.records import QuantizedLayer
+from halfbyte.onnxkit.files import check_onnx_name, read_onnx
+from halfbyte.scoring.metrics import Scores
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizedModel:
+    """`content` is the ONNX file, and holds the model. `sources` are files never to overwrite.
+
+    `findings` tells of the run that made it, such as a measured drop, and is not stored.
+    """
+
+    content: bytes
+    sources: tuple[Path, ...] = field(default=(), compare=False)
+    findings: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def __repr__(self) -> str:
+        facts = self.notes.get("settings", {}) | self.notes.get("distance", {})
+        shown = (f", {name}={value}" for name, value in facts.items())
+        return f"<QuantizedModel of {len(self.content) / 1e6:.3g} MB{''.join(shown)}>"
+
+    def save(self, path: PathLike) -> None:
+        """Write the file, whole or not at all."""
+        check_output(path, self.sources)
+        check_onnx_name(path)
+        write_atomically(path, self.content)
+
+    def to_onnx(self) -> onnx.ModelProto:
+        return onnx.load_from_string(self.content)
+
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """The file's metadata: format version, settings, preprocessing and closing check."""
+        return notes_of(self.to_onnx())
+
+    @cached_property
+    def layers(self) -> Mapping[str, QuantizedLayer]:
+        """The record of each quantized layer, by name."""
+        return read(self.to_onnx()).layers
+
+    @property
+    def distance(self) -> Scores:
+        """The distance from float that was measured when the model was made."""
+        if "distance" not in self.notes:
+            raise HalfbyteError("the file records no distance from float; use evaluate")
+        return Scores(**self.notes["distance"])
+
+
+class CollapseError(HalfbyteError):
+    """The quantized model no longer resembles the float one. It is attached as `model`."""
+
+    def __init__(self, message: str, model: QuantizedModel) -> None:
+        super().__init__(message)
+        self.model = model
+
+
+def load(path: PathLike) -> QuantizedModel:
+    """Open a file that halfbyte wrote."""
+    proto = read_onnx(path)[0]
+    if not notes_of(proto):
+        raise HalfbyteError(f"{path} was not written by halfbyte; pass it to quantize first")
+    return QuantizedModel(proto.SerializeToString())

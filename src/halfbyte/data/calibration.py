@@ -1,0 +1,197 @@
+"""Gather the samples to fit on, and those to check on."""
+
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfbyte._support.errors import HalfbyteError
+from halfbyte._support.progress import Tracker
+from halfbyte._support.spill import FeedBuffer, MemoryBudget
+from halfbyte.data.preprocessing import Preprocessing, image_layout, unknown_range
+from halfbyte.data.samples import Sample
+from halfbyte.data.sources import batches, read_samples
+from halfbyte.data.synthetic import dead_leaves, in_range, variation
+from halfbyte.onnxkit.batching import Feeds, is_one_row
+from halfbyte.onnxkit.runtime import Session
+from halfbyte.scoring.conventions import MOST_PICTURES, measure_convention
+
+MEMORY_BUDGET = 512 << 20
+_TOPPED_UP_VALUES = 256 * 3 * 320 * 320
+_VIEWS = 8  # More views of one picture teach less than a synthetic picture does.
+
+log = logging.getLogger("halfbyte")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Up to `fitted` samples, and `held_out` more. Of too few, `share` of them are held out.
+
+    With `top_up`, too few pictures are made up to the count with variations and synthetic ones.
+    """
+
+    fitted: int
+    held_out: int = 32
+    share: float = 1 / 16
+    top_up: bool = False
+    labelled: bool = False
+
+
+class Origin(NamedTuple):
+    """What is known of one of the user's samples, as in `Sample`."""
+
+    name: str | int
+    label: int | None
+    classes: int | None
+    regression: bool
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`fitted` and `held_out` index `samples`. `real` counts the user's own among the fitted.
+
+    `origins` describes the first samples, which are those that were not made to top up.
+    Of these, the first `from_data` are not from `--eval-data`.
+    """
+
+    samples: FeedBuffer
+    origins: list[Origin]
+    fitted: list[int]
+    held_out: list[int]
+    real: int
+    from_data: int
+    preprocessing: Preprocessing
+    budget: MemoryBudget
+
+    @property
+    def fitted_originals(self) -> list[int]:
+        return [index for index in self.fitted if index < len(self.origins)]
+
+    @property
+    def judged(self) -> list[int]:
+        """The samples that a result is judged on. With none held out, the fitted have to do."""
+        return self.held_out or self.fitted_originals
+
+    def batches(self, indices: Iterable[int], size: int) -> Iterator[Feeds]:
+        return batches((self.samples[index] for index in indices), size)
+
+    def labels(self, indices: Iterable[int], classes: int | None) -> np.ndarray | None:
+        """Return these samples' labels, if they have any that suit a model with `classes`."""
+        _, labels, folders, _ = zip(*(self.origins[index] for index in indices), strict=True)
+        if set(labels) == {None}:
+            return None
+        if None in labels:
+            raise HalfbyteError("only some samples have labels; label all of them or none")
+        if classes and folders[0] not in (None, classes):
+            log.warning("Ignoring %d class folders: the model has %d classes.", folders[0], classes)
+            return None
+        return np.array(labels)
+
+
+def gather(
+    session: Session,
+    data: Any,
+    eval_data: Any,
+    preprocessing: Preprocessing,
+    wanted: Sampling,
+    seed: int,
+    progress: Tracker,
+) -> Calibration:
+    """Take the samples to fit on, and hold others out unless `eval_data` gives those."""
+    inputs, rng, budget = session.inputs, np.random.default_rng(seed), MemoryBudget(MEMORY_BUDGET)
+    layout = image_layout(inputs[0]) if len(inputs) == 1 else None
+    count, labelled = wanted.fitted, wanted.labelled
+    total = count + (wanted.held_out if eval_data is None else 0)
+    stream: Iterator[Sample]
+    pictures = True
+    if data is None:
+        size = _synthetic_size(session, preprocessing)
+        log.warning("No --data: calibrating on %d synthetic images.", count)
+        stream = (Sample([x]) for x in itertools.islice(dead_leaves(*size, rng), total))
+    else:
+        stream = read_samples(data, session, limit=total, seed=seed, labelled=labelled)
+        first = next(stream)
+        stream, pictures = itertools.chain([first], stream), first.picture is not None
+        if pictures and not preprocessing.knows_range(inputs[0]):
+            if isinstance(data, Iterator):  # It can be read only once.
+                trial = list(itertools.islice(stream, MOST_PICTURES))
+                stream = itertools.chain(trial, stream)
+            else:
+                trial = list(read_samples(data, session, limit=MOST_PICTURES, seed=seed))
+            preprocessing = measure_convention(session, trial, preprocessing)
+
+    samples, origins = FeedBuffer(budget), []
+
+    def keep(source: Iterable[Sample], framing: Preprocessing) -> None:
+        for sample in source:
+            samples.extend([session.completed(sample.feeds(inputs, framing))])
+            origins.append(Origin(sample.name, sample.label, sample.classes, sample.regression))
+
+    framing = preprocessing if data is not None else preprocessing.unzoomed()
+    keep(progress(stream, "Reading samples", total), framing)
+    session.run(samples[0])  # This raises if the model does not take the samples.
+    _check_variety(samples, pictures)
+    order = rng.permutation(len(samples)).tolist()
+    if eval_data is None:
+        spare = max(len(order) - count, min(wanted.held_out, math.ceil(len(order) * wanted.share)))
+        # A single sample has to serve for both.
+        held_out, fitted = order[:spare], order[spare:] or order
+    else:
+        limit = max(count, wanted.held_out)
+        keep(
+            read_samples(eval_data, session, limit=limit, seed=seed, labelled=labelled),
+            preprocessing,
+        )
+        held_out, fitted = list(range(len(order), len(samples))), order
+    real = len(fitted) if data is not None else 0
+
+    # Only colour pictures may be mirrored and zoomed. Arrays may hold anything, as may grey ones.
+    photos = pictures and is_one_row(samples[0])
+    values = sum(array.size for array in samples[0].values())
+    count = min(count, -(-_TOPPED_UP_VALUES // values))  # Large pictures have positions enough.
+    if wanted.top_up and photos and layout and layout[0] == 3 and 0 < real < count:
+        start, name = len(samples), inputs[0].name
+        some = [samples[index][name] for index in fitted[: count // _VIEWS + 1]]
+        copies = min(count - real, (_VIEWS - 1) * real)
+        originals = (samples[i][name][0] for i in itertools.islice(itertools.cycle(fitted), copies))
+        samples.extend({name: variation(x, layout[3], rng)[None]} for x in originals)
+        like = np.concatenate([x for x in some if x.shape == some[0].shape])
+        height, width = like.shape[1:3] if layout[3] else like.shape[2:]
+        made = dead_leaves(height, width, rng)
+        missing = itertools.islice(made, count - real - copies)
+        samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
+        fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()
+    return Calibration(samples, origins, fitted, held_out, real, len(order), preprocessing, budget)
+
+
+def _check_variety(samples: FeedBuffer, pictures: bool) -> None:
+    """Ranges taken from blank or repeated samples clip real ones, and no check would show it."""
+    first = samples[0]
+    if len(samples) > 1:
+        others = (samples[index] for index in range(1, len(samples)))
+        if all(np.array_equal(x, first[name]) for other in others for name, x in other.items()):
+            raise HalfbyteError(
+                f"all {len(samples)} samples are the same once read; check how they were saved, "
+                "and give --data that varies as the model's input will"
+            )
+        return
+    # A picture of one colour has a value for each channel.
+    if all(len(np.unique(array)) <= (3 if pictures else 1) for array in first.values()):
+        raise HalfbyteError("the one sample is blank; give --data such as the model will meet")
+
+
+def _synthetic_size(session: Session, preprocessing: Preprocessing) -> tuple[int, int]:
+    spec = session.inputs[0]
+    if len(session.inputs) > 1 or image_layout(spec) is None:
+        raise HalfbyteError(
+            f"input {spec} is not one image, so samples cannot be made up; give --data with arrays"
+        )
+    if not preprocessing.knows_range(spec):
+        raise unknown_range()
+    if (size := preprocessing.size(spec)) is None:
+        raise HalfbyteError(f"input {spec} has no fixed size; give --crop HEIGHT,WIDTH or --data")
+    return size

@@ -1,0 +1,1 @@
+"""Improve the codes of a model that is already quantized."""

@@ -1,0 +1,1 @@
+"""Run a PyTorch module as it is, and export it to ONNX."""

@@ -1,0 +1,1 @@
+"""Read, edit and run ONNX models. Nothing here knows of quantization."""

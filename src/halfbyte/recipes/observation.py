@@ -1,0 +1,234 @@
+"""The one float pass over the samples. It keeps summaries and sampled rows, never whole tensors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial, reduce
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from halfbyte._support.errors import HalfbyteError
+from halfbyte._support.spill import MemoryBudget, SpillBuffer
+from halfbyte.graph.executor import Executor
+from halfbyte.graph.layers import Layer, as_rows
+from halfbyte.methods.ranges import Summary, lifted
+from halfbyte.methods.sensitivity import coherent_energy, probe_loss
+from halfbyte.onnxkit.batching import sample_count
+from halfbyte.onnxkit.nodes import name_of, reads
+from halfbyte.recipes.job import Job
+
+_SUMMARY_ELEMENTS = 1 << 18
+_SUMMARY_POSITIONS = 1024
+_PROBED_SAMPLES = 32
+_IDLE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Watch:
+    """An activation to summarise: its channel axis, and the range outside which it is clamped."""
+
+    axis: int | None
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For each batch, some positions of a layer's output and the float rows there.
+
+    `whole` has the size of each output that was taken whole, and None if any was not.
+    """
+
+    positions: SpillBuffer
+    rows: SpillBuffer
+    whole: set[tuple[int, ...] | None] = field(default_factory=set)
+
+
+def joined_targets(parts: Sequence[Targets], budget: MemoryBudget) -> Targets:
+    """Return the targets of several layers, one layer's batches after another's."""
+    if len(parts) == 1:
+        return parts[0]
+    joined = Targets(
+        SpillBuffer(budget), SpillBuffer(budget), {size for x in parts for size in x.whole}
+    )
+    for part in parts:
+        for positions, rows in zip(part.positions, part.rows, strict=True):
+            joined.positions.append(positions)
+            joined.rows.append(rows)
+    return joined
+
+
+@dataclass
+class Observations:
+    """`summaries` is keyed by value name, the others by layer name.
+
+    `coherence` is how much more a smooth error in the output costs than white noise. The
+    `sensitivities` of output channels include it.
+    """
+
+    summaries: dict[str, Summary]
+    targets: dict[str, Targets]
+    sensitivities: dict[str, Tensor]
+    coherence: dict[str, float]
+
+
+def observe(
+    job: Job, watched: Mapping[str, Watch], target_rows: Mapping[Layer, int] | None = None
+) -> Observations:
+    """Run the float model once. With `target_rows`, also keep that many output rows of each layer
+    and measure sensitivities on the first samples."""
+    target_rows = target_rows or {}
+    if job.observed is None:
+        return _observe(job, watched, target_rows)
+    # Input widths decide where copies are placed, and so what a value's name stands for.
+    placement = tuple(width.activations for width in job.widths.values())
+    key = placement, *watched.items(), *((x.name, rows) for x, rows in target_rows.items())
+    seen = job.observed.pop(key, None)
+    job.observed.clear()
+    seen = job.observed[key] = seen or _observe(job, watched, target_rows)
+    return Observations(*map(dict, vars(seen).values()))  # Recipes replace and remove entries.
+
+
+def _observe(
+    job: Job, watched: Mapping[str, Watch], target_rows: Mapping[Layer, int]
+) -> Observations:
+    observer = _Observer(job, watched, target_rows)
+    executor, seen = Executor(job.network.model, job.network.device), 0
+    wanted = job.network.steady_outputs(also_selected=True)
+    for feeds in job.progress(job.batches(), "Running the float model", job.batch_count):
+        probing = bool(target_rows) and seen < _PROBED_SAMPLES
+        observer.start_batch(sample_count(feeds, job.network.batch), probing)
+        with torch.set_grad_enabled(probing):
+            inputs = {name: observer.see(name, x) for name, x in job.network.tensors(feeds).items()}
+            outputs = executor.run(inputs, wanted, observer.see)
+            if probing:
+                observer.probe(outputs.values())
+        seen += sample_count(feeds, job.network.batch)
+    return observer.result()
+
+
+def _known_name(value: ir.Value) -> str:
+    """Return the value's name, or for one that halfbyte added, that of the user's before it."""
+    while name_of(value).startswith("_") and (node := value.producer()) and reads(node):
+        value = reads(node)[0]
+    return name_of(value)
+
+
+@dataclass
+class _Seen:
+    """What has been gathered of one watched activation. `energy` is its squared gradient."""
+
+    samples: list[Tensor] = field(default_factory=list)
+    extremes: Tensor | None = None
+    count: int = 0
+    smoothness: float = 0.0
+    energy: Tensor | None = None
+
+    def summary(self, name: str, bounds: tuple[float, float]) -> Summary:
+        if self.extremes is None:
+            raise HalfbyteError(f"{name} is empty on every sample; give samples with more in them")
+        if not self.extremes.isfinite().all():
+            raise HalfbyteError(
+                f"the float model gives NaN or infinity at {name}; check the samples' range"
+            )
+        least, most = self.extremes.clamp(*bounds)
+        values = torch.cat(self.samples).T.contiguous().clamp_(*bounds)
+        self.samples.clear()
+        sensitivity = torch.ones_like(least)
+        if self.energy is not None and 0 < self.energy.sum() < math.inf:
+            sensitivity = lifted(self.energy, (most - least).square(), _IDLE_SHARE)
+        return Summary(values, least, most, self.count, sensitivity, self.smoothness)
+
+
+class _Observer:
+    def __init__(self, job: Job, watched: Mapping[str, Watch], rows: Mapping[Layer, int]) -> None:
+        self._watched, self._rows, self._graph = watched, rows, job.network.graph
+        self._layers = {name_of(layer.output): layer for layer in rows}
+        self._total = len(job.calibration.fitted)
+        self._generator = torch.Generator().manual_seed(job.settings.seed)
+        budget = job.calibration.budget
+        self._targets = {
+            layer.name: Targets(SpillBuffer(budget), SpillBuffer(budget)) for layer in rows
+        }
+        self._outputs: dict[str, Tensor] = {}
+        self._seen: dict[str, _Seen] = defaultdict(_Seen)
+        # By layer and batch: the output's squared gradient, its variance, and `coherent_energy`.
+        self._probes: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
+
+    def start_batch(self, length: int, probing: bool) -> None:
+        self._share, self._probing = length / self._total, probing
+
+    def see(self, name: str, tensor: Tensor) -> Tensor:
+        if name not in self._watched and name not in self._layers:
+            return tensor
+        value = tensor.detach()
+        if name in self._watched:
+            self._summarise(self._seen[name], as_rows(value, self._watched[name].axis))
+        if layer := self._layers.get(name):
+            rows = as_rows(value, layer.axis)
+            positions = self._pick(rows, self._rows[layer])
+            targets = self._targets[layer.name]
+            targets.positions.append(positions.numpy(force=True))
+            targets.rows.append(rows.index_select(0, positions).numpy(force=True))
+            targets.whole.add(tuple(value.shape[2:]) if len(positions) == len(rows) else None)
+        if self._probing and value.numel():
+            tensor.requires_grad_().register_hook(partial(self._add_gradient, name))
+            if layer:  # Kept here, since a hook would hold it until the next batch has run.
+                self._outputs[name] = value
+        return tensor
+
+    def _pick(self, rows: Tensor, wanted: int) -> Tensor:
+        """Choose this batch's share of `wanted` positions, one from each equal stretch."""
+        count = min(math.ceil(wanted * self._share), len(rows))
+        edges = torch.arange(count + 1) * len(rows) // max(count, 1)
+        jitter = torch.randint(1 << 40, (count,), generator=self._generator) % edges.diff()
+        return (edges[:-1] + jitter).to(rows.device)
+
+    def _summarise(self, seen: _Seen, rows: Tensor) -> None:
+        if not len(rows):
+            return
+        wanted = max(_SUMMARY_ELEMENTS // rows.shape[1], _SUMMARY_POSITIONS)
+        seen.samples.append(rows.index_select(0, self._pick(rows, wanted)))
+        least, most = rows.amin(0), rows.amax(0)
+        if seen.extremes is not None:
+            least, most = least.minimum(seen.extremes[0]), most.maximum(seen.extremes[1])
+        elif len(head := rows[: 1 << 14]) > 1:
+            steps, spread = head.diff(dim=0).square().mean(), head.var(0).mean()
+            seen.smoothness = float((1 - steps / (2 * spread)).nan_to_num(0).clamp(0, 0.98))
+        seen.extremes = torch.stack([least, most])
+        seen.count += len(rows)
+
+    def probe(self, outputs: Iterable[Tensor]) -> None:
+        losses = [
+            probe_loss(y.float(), self._generator) for y in outputs if y.requires_grad and y.numel()
+        ]
+        if losses:
+            torch.stack(losses).sum().backward()
+
+    def _add_gradient(self, name: str, gradient: Tensor) -> None:
+        if watch := self._watched.get(name):
+            seen, energy = self._seen[name], as_rows(gradient, watch.axis).square().sum(0)
+            seen.energy = energy if seen.energy is None else energy + seen.energy
+        if layer := self._layers.get(name):
+            value = self._outputs.pop(name)
+            shape = len(value), -1, layer.channels
+            g, y = (x.movedim(layer.axis, -1).reshape(shape) for x in (gradient, value))
+            probe = g.square().sum((0, 1)), y.var((0, 1), correction=0), coherent_energy(g, y)
+            self._probes[layer.name].append(probe)
+
+    def result(self) -> Observations:
+        values = ir.convenience.create_value_mapping(self._graph, include_subgraphs=False)
+        summaries = {
+            name: seen.summary(_known_name(values[name]), self._watched[name].bounds)
+            for name, seen in self._seen.items()
+        }
+        result = Observations(summaries, self._targets, {}, {})
+        for name, probes in self._probes.items():
+            parts = (reduce(torch.add, part) for part in zip(*probes, strict=True))
+            energy, variance, (smooth, white) = parts
+            coherence = result.coherence[name] = float((smooth / white).nan_to_num(1).clamp(1, 100))
+            if 0 < energy.sum() < math.inf:
+                result.sensitivities[name] = lifted(energy, variance, _IDLE_SHARE) * coherence
+        return result

@@ -1,0 +1,1 @@
+"""Outputs and a task in; a score with its uncertainty out."""

@@ -1,0 +1,1 @@
+"""The quantized model in torch, differentiable, run whole or in pieces."""

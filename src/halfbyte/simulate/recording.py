@@ -1,0 +1,62 @@
+"""Between the tensors that methods work on and the records that files hold."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.graph.executor import as_tensor
+from halfbyte.graph.layers import Layer
+from halfbyte.methods.grid import MIN_SCALE, Grid
+from halfbyte.onnxkit.nodes import after_clamp, name_of
+
+_BIAS_STEPS = 2**30  # Half of int32; the other half is for the sum of products.
+
+
+def grid_record(grid: Grid) -> ActivationGrid:
+    bits = torch.log2(grid.high - grid.low + 1).round()
+    scale, zero, width = (x.numpy(force=True) for x in (grid.scale, -grid.low, bits))
+    return ActivationGrid(scale, zero.astype(np.uint8), width.astype(np.uint8))
+
+
+def record_grid(record: ActivationGrid, device: torch.device) -> Grid:
+    low = -as_tensor(record.zero_point, device).float()
+    return Grid(as_tensor(record.scale, device), low, low + as_tensor(record.top_code, device))
+
+
+def integer_input(result: Quantization, layer: Layer) -> ActivationGrid | None:
+    """Return the grid of the layer's input, if the layer gets an integer kernel."""
+    coded = name_of(after_clamp(layer.output)) in result.activations
+    suits = not layer.transposed and (coded or layer.node.op_type != "Conv")
+    return result.activations.get(name_of(layer.input)) if suits else None
+
+
+def least_scale(bias: Tensor, input_grid: ActivationGrid | None) -> Tensor:
+    """Return the smallest weight scale at which `bias` still fits an int32."""
+    if input_grid is None:
+        return torch.full_like(bias, MIN_SCALE)
+    return (bias.abs() / (float(input_grid.scale) * _BIAS_STEPS)).clamp(min=MIN_SCALE)
+
+
+def layer_record(
+    codes: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    input_grid: ActivationGrid | None,
+    offset: Tensor | None = None,
+) -> QuantizedLayer:
+    """Return a layer's record. With an `input_grid`, its bias suits integer kernels."""
+    scales, biases = (
+        x.numpy(force=True) for x in (scale.ravel() if scale.ndim else scale, bias.ravel())
+    )
+    if input_grid is not None:
+        steps = np.rint(biases / (input_grid.scale * scales).astype(np.float64))
+        biases = steps.clip(-1.5 * _BIAS_STEPS, 1.5 * _BIAS_STEPS).astype(np.int32)
+    return QuantizedLayer(
+        codes.to(torch.int8).contiguous().numpy(force=True),
+        bits.ravel().to(torch.uint8).numpy(force=True),
+        scales,
+        biases,
+        None if offset is None else offset.ravel().numpy(force=True),
+    )

@@ -1,1 +1,0 @@
-"""One recipe per `--method`. Each takes a job and returns the records to write."""
