@@ -23,21 +23,23 @@ from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.methods.evolution import mutate
 from halfbyte.onnxkit.runtime import Session
-from halfbyte.scoring.evaluator import Evaluator
+from halfbyte.scoring.sample_set import SampleSet
 from halfbyte.simulate.rerun import fastest_device
 
 
 class WholeScorer:
     """The obvious way: load each candidate into ONNX Runtime, and run all of it on all cores."""
 
-    def __init__(self, network: Quantization, evaluator: Evaluator) -> None:
-        self._network, self._exam = network, evaluator
+    def __init__(self, network: Quantization, scored: SampleSet) -> None:
+        self._network, self._scored = network, scored
 
-    def marks(self, changes: Sequence[Change]) -> None:
+    def results(self, changes: Sequence[Change]) -> None:
         for change in changes:
             layers = dict(self._network.layers)
             layers[change.layer] = change.applied(layers[change.layer])
-            self._exam.sit(Session(write(replace(self._network, layers=layers), packed=False)))
+            self._scored.evaluate(
+                Session(write(replace(self._network, layers=layers), packed=False))
+            )
 
 
 def main(
@@ -53,18 +55,16 @@ def main(
     gathered = gather(
         reference, images, None, task.preprocessing, Sampling(samples, 0), 0, untracked
     )
-    evaluator, rng = (
-        Evaluator(gathered, gathered.fitted, reference, 8, False),
+    scored, rng = (
+        SampleSet(gathered, gathered.fitted, reference, 8, False),
         np.random.default_rng(0),
     )
     threads, device = os.cpu_count() or 1, fastest_device(network, None)
     with connected("local", threads) as ray:
         scorers = {
-            "whole model in ONNX Runtime": WholeScorer(network, evaluator),
-            "threads": LocalScorer(
-                network, evaluator.batches, evaluator.key, gathered.budget, threads, device
-            ),
-            "Ray": RayScorer(ray, network, evaluator, population, device),
+            "whole model in ONNX Runtime": WholeScorer(network, scored),
+            "threads": LocalScorer(network, scored.batches, scored.answers, threads, device),
+            "Ray": RayScorer(ray, network, scored, population, device),
         }
         seconds: dict[str, list[list[float]]] = {name: [] for name in scorers}
         for layer, record in network.layers.items():
@@ -86,7 +86,7 @@ def main(
 
 def _timed(scorer: WholeScorer | LocalScorer | RayScorer, changes: Sequence[Change]) -> float:
     started = time.perf_counter()
-    scorer.marks(changes)
+    scorer.results(changes)
     return time.perf_counter() - started
 
 

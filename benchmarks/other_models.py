@@ -20,7 +20,7 @@ from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import read_samples
 from halfbyte.onnxkit.runtime import model_inputs, open_session
-from halfbyte.scoring.metrics import Tally
+from halfbyte.scoring.evaluator import Evaluation
 
 BYTES = {"mean": 0, "std": 1 / 255}
 HALF = {"mean": 0.5, "std": 0.5}
@@ -101,16 +101,18 @@ def head_decibels(model: onnx.ModelProto, small: halfbyte.QuantizedModel, photos
         return open_session(content).run(None, feeds)
 
     quantized, inputs = halfbyte.export(small).to_onnx(), model_inputs(model)
-    maps, heads = Tally(), Tally()
+    maps, heads = [], []
     for sample in read_samples(photos, inputs, limit=3):
         feeds = sample.feeds(inputs, Preprocessing(0, 1))
         (regions,) = run(model, feeds, exposed(model, "*fc6/Gemm", "input"))
         starts = _before_grid(quantized), exposed(model, "*fc6/Gemm", "input")[0]
         both = zip((quantized, model), starts, strict=True)
-        maps.add(1, *(run(x, feeds, exposed(x, PYRAMID, "output")) for x in (quantized, model)))
-        outputs = (run(x, {start: regions}, exposed(x, HEADS, "output")) for x, start in both)
-        heads.add(len(regions), *outputs)
-    return f"maps {maps.scores().snr_db:.1f} dB, box head {heads.scores().snr_db:.1f} dB"
+        ours, theirs = (run(x, feeds, exposed(x, PYRAMID, "output")) for x in (quantized, model))
+        maps.append((ours, theirs, 1))
+        ours, theirs = (run(x, {start: regions}, exposed(x, HEADS, "output")) for x, start in both)
+        heads.append((ours, theirs, len(regions)))
+    first, second = (Evaluation.of(batches).scores().snr_db for batches in (maps, heads))
+    return f"maps {first:.1f} dB, box head {second:.1f} dB"
 
 
 def _before_grid(model: onnx.ModelProto) -> str:

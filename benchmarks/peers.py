@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from protocol import Predictor, Task, predictor
 
-from halfbyte.scoring.metrics import Scores
+from halfbyte.scoring.evaluator import Scores
 
 
 def run(

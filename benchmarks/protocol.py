@@ -19,7 +19,7 @@ from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import batches, read_samples
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import Session, model_inputs
-from halfbyte.scoring.metrics import Scores, Tally
+from halfbyte.scoring.evaluator import Evaluation, Scores
 
 CIFAR = "cifar100/resnet32.onnx"
 _CIFAR_LEVELS = {"mean": (0.5070, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2761)}
@@ -104,10 +104,11 @@ class Task:
         return [predict(images) for images, _ in self._evaluation()]
 
     def score(self, predict: Predictor) -> Scores:
-        tally = Tally()
-        for wanted, (images, labels) in zip(self._float_outputs, self._evaluation(), strict=True):
-            tally.add(len(images), [predict(images)], [wanted], labels)
-        return tally.scores()
+        batches, labels = [], []
+        for wanted, (images, own) in zip(self._float_outputs, self._evaluation(), strict=True):
+            batches.append(([predict(images)], [wanted], len(images)))
+            labels.append(own)
+        return Evaluation.of(batches, np.concatenate(labels)).scores()
 
 
 def predictor(path: Path) -> Predictor:

@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from halfbyte.api.evaluate import evaluate
     from halfbyte.api.evolve import evolve
     from halfbyte.api.export import export
-    from halfbyte.api.inspect import Inspection, inspect
+    from halfbyte.api.inspect import inspect
     from halfbyte.api.model import CollapseError, QuantizedModel, load
     from halfbyte.api.quantize import quantize
     from halfbyte.api.sensitivity import Sensitivity, sensitivity
     from halfbyte.engine.session import Engine
-    from halfbyte.scoring.metrics import Scores
+    from halfbyte.format.inspection import Inspection
+    from halfbyte.scoring.evaluator import Scores
     from halfbyte.scoring.user_metric import Truth
 
 telemetry.switch_off()
@@ -47,9 +48,9 @@ __all__ = [
 _HOMES = {
     "CollapseError": "api.model",
     "Engine": "engine.session",
-    "Inspection": "api.inspect",
+    "Inspection": "format.inspection",
     "QuantizedModel": "api.model",
-    "Scores": "scoring.metrics",
+    "Scores": "scoring.evaluator",
     "Sensitivity": "api.sensitivity",
     "Truth": "scoring.user_metric",
     "bench": "api.bench",

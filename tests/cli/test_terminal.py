@@ -45,7 +45,7 @@ def test_names_are_escaped_wherever_they_are_shown(model_file, capsys, caplog, m
     for line in (["inspect", f"{NAME}.onnx"], ["inspect", model_file, NAME]):
         assert called(*line)
         assert (error := capsys.readouterr().err)[:-1].isprintable() and "\\x1b[2J" in error
-    display.saved({"output": NAME + "\udce9", "samples": 1})
+    display.say(f"Wrote {NAME}\udce9")
     assert SHOWN + r"\udce9" in capsys.readouterr().out
     logging.getLogger("halfbyte").warning("%s is 100%% float", NAME)
     assert caplog.messages == [f"{SHOWN} is 100% float"]

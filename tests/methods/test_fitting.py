@@ -16,7 +16,6 @@ from halfbyte.methods.moments import MomentSums, window_moments
 from halfbyte.methods.ranges import Summary, search_range
 from halfbyte.methods.rounding import refit, round_with_feedback, tap_emphasis
 from halfbyte.methods.scales import ScaleRule, search_scales
-from halfbyte.methods.sensitivity import probe_loss
 
 
 def problem(groups=2, outputs=5, inputs=140, rows=4000):
@@ -157,12 +156,6 @@ def test_equalization_finds_the_closed_form():
     torch.testing.assert_close(factors, (best / best.max()).float(), atol=0.005, rtol=0)
     least = (gain.sqrt() @ reach) ** 2 / (gain.sum() * reach.square().sum())
     assert left == pytest.approx(float(least), 0.01)
-
-
-def test_the_probe_has_the_fisher_covariance():
-    logits = torch.zeros(20_000, 4, requires_grad=True)
-    probe_loss(logits, torch.Generator().manual_seed(0)).backward()
-    torch.testing.assert_close(logits.grad.T.cov(), torch.eye(4) / 4 - 1 / 16, atol=0.01, rtol=0)
 
 
 def test_tap_emphasis_adds_a_kronecker_term_around_the_trained_weights():

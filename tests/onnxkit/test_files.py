@@ -7,7 +7,7 @@ from onnx.external_data_helper import set_external_data
 from onnx.numpy_helper import from_array, to_array
 
 import halfbyte
-from halfbyte.api import export
+from halfbyte.format import writer
 from halfbyte.onnxkit import files as onnx_files
 from halfbyte.onnxkit.files import read_onnx, standardized
 
@@ -118,12 +118,12 @@ def test_export_refuses_the_name_of_another_format(quantized, tmp_path, name):
 
 
 def test_an_export_that_differs_from_its_source_is_not_written(quantized, tmp_path, monkeypatch):
-    def spoiled(records, packed, write=export.write):
+    def spoiled(records, packed, write=writer.write):
         model = write(records, packed)
         next(node for node in model.graph.node if node.op_type == "Add").op_type = "Sub"
         return model
 
-    monkeypatch.setattr(export, "write", spoiled)
+    monkeypatch.setattr(writer, "write", spoiled)
     with pytest.raises(halfbyte.HalfbyteError, match="does not give the file's results"):
         halfbyte.export(quantized, tmp_path / "plain.onnx")
     assert not list(tmp_path.iterdir())

@@ -12,6 +12,7 @@ from halfbyte.data.calibration import Sampling, gather
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.evolution.layer_fitness import LayerEvolution
 from halfbyte.onnxkit.runtime import Session
+from halfbyte.recipes.float_model import FloatModel
 
 # From f [N, 16, T] to y.
 TAIL = "a = Relu(f) [second] b = Conv(a, k2) c = Relu(b) [last] y = Conv(c, k3)"
@@ -86,7 +87,9 @@ def test_silence_has_a_logarithm_though_no_sample_was_quiet():
 def test_evolve_leaves_a_filter_bank_its_zeros():
     model = spectrogram("z = Log(e)")
     start = quantize(model, clips(48, 0))
-    evolved = next(x for x in coach_of(start, model, clips(32, 2)).sweep(0, {}, 1) if x[0] == "mel")
+    evolved = next(
+        x for x in evolution_of(start, model, clips(32, 2)).sweep(0, {}, 1) if x[0] == "mel"
+    )
     assert np.array_equal(evolved.record.weight(), start.layers["mel"].weight())
     assert np.array_equal(evolved.record.bias, start.layers["mel"].bias)
 
@@ -139,10 +142,11 @@ def test_channels_in_different_units_keep_their_precision(kind):
         assert np.mean((other - run(result, readings[:32])) ** 2) < 1e-3 * got.var()
 
 
-def coach_of(result, model, data):
-    wanted = Sampling(32)
-    samples = gather(Session(model, 1), data, None, Preprocessing(), wanted, 0, untracked)
-    return LayerEvolution.of(result.to_onnx(), model, samples, torch.device("cpu"), 0, untracked)
+def evolution_of(result, model, data):
+    session = Session(model, 1)
+    samples = gather(session, data, None, Preprocessing(), Sampling(32), 0, untracked)
+    original = FloatModel(model, session, None, samples, torch.device("cpu"))
+    return LayerEvolution(result.to_onnx(), original, samples, 0, untracked)
 
 
 @pytest.mark.parametrize("own_conversion", [False, True])
@@ -153,7 +157,7 @@ def test_evolve_aims_at_the_weights_in_the_files_units(own_conversion):
     else:
         model, readings = SENSORS["plain"][0]
     start = quantize(model, readings[32:], keep={"first": 3})
-    aim = coach_of(start, model, readings).task("first").weight
+    aim = evolution_of(start, model, readings).problem("first").weight
     assert np.linalg.norm(aim - start.layers["first"].weight()) < 0.3 * np.linalg.norm(aim)
     evolved = halfbyte.evolve(start, model, readings, threads=1)
     assert evolved.findings["after"]["snr_db"] > 12
@@ -241,7 +245,7 @@ def test_twin_branches_give_equal_results_for_equal_inputs(options):
 
 def test_evolve_keeps_twins_equal():
     model, data = siamese(), {"l": noise(48, 4, 32), "r": noise(48, 4, 32, seed=1)}
-    records = {x[0]: x[1] for x in coach_of(quantize(model, data), model, data).sweep(0, {}, 4)}
+    records = {x[0]: x[1] for x in evolution_of(quantize(model, data), model, data).sweep(0, {}, 4)}
     for depth in "1234":
         left, right = records[f"l{depth}"], records[f"r{depth}"]
         assert np.array_equal(left.weight(), right.weight()) and (left.bias == right.bias).all()

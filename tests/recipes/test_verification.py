@@ -32,15 +32,13 @@ def spoilt(monkeypatch):
     """Quantize finely, but with the layer `head` changed."""
 
     def quantize(original, change, data=DATA):
-        def run(job):
-            result = exact(job)
-            result.layers["head"] = change(result.layers["head"])
-            return result
+        def spoil(plan):
+            return replace(plan, records={**plan.records, "head": change(plan.records["head"])})
 
-        monkeypatch.setattr(nearest, "run", run)
+        monkeypatch.setattr(nearest, "stages", lambda *needs: [*exact(*needs), spoil])
         return halfbyte.quantize(original, data, method="nearest", activations=32)
 
-    exact = nearest.run
+    exact = nearest.stages
     return quantize
 
 

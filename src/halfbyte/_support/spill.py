@@ -84,14 +84,14 @@ class FeedBuffer:
     """An append-only list of arrays by name, on a buffer for each name."""
 
     def __init__(self, budget: MemoryBudget) -> None:
-        self._budget = budget
+        self.budget = budget
         self._buffers: dict[str, SpillBuffer] = {}
 
     def extend(self, items: Iterable[dict[str, np.ndarray]]) -> None:
         for feeds in items:
             for name, array in feeds.items():
                 if name not in self._buffers:
-                    self._buffers[name] = SpillBuffer(self._budget)
+                    self._buffers[name] = SpillBuffer(self.budget)
                 self._buffers[name].append(array)
 
     def __len__(self) -> int:

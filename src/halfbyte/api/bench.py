@@ -10,53 +10,58 @@ from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte._support.timing import median_milliseconds
+from halfbyte.api.options import Bench, takes
 from halfbyte.api.sources import open_model
-from halfbyte.data.preprocessing import Preprocessing, Size, image_layout
+from halfbyte.data.preprocessing import Preprocessing, image_layout
 from halfbyte.engine.session import Engine
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import open_session
-from halfbyte.recipes.settings import check_amount, check_count
 
 _TURNS = 5
 _MOST_INPUT_ELEMENTS = 1 << 29
 
 
-def bench(
-    model: Any,
-    *,
-    batch: int | None = None,
-    size: Size | None = None,
-    layers: bool = False,
-    seconds: float = 3.0,
-    threads: int | None = None,
-) -> dict[str, Any]:
+class Timings(TypedDict):
+    """`milliseconds` is by runtime. The last two are there if `layers` was asked for."""
+
+    processor: str
+    instructions: str
+    threads: int
+    inputs: dict[str, list[int]]
+    milliseconds: dict[str, float]
+    peak_products: NotRequired[float]
+    layers: NotRequired[list[dict[str, Any]]]
+
+
+@takes(Bench)
+def bench(asked: Bench) -> Timings:
     """Return the median milliseconds of a call in each runtime, on random input.
 
     `size` sets the image's sides where the model leaves them free. With `layers`, each step of the
     engine is timed too, beside the multiplier's measured peak.
     """
-    check_count("--batch", batch)
-    check_amount("--seconds", seconds, above_zero=True)
-    source = open_model(model, Preprocessing(crop=size))[0]
-    engine = Engine(source.proto, threads)
-    feeds = _random_feeds(engine, source.preprocessing, batch, size is not None)
+    source = open_model(asked.model, Preprocessing(crop=asked.size))[0]
+    engine = Engine(source.proto, asked.threads)
+    feeds = _random_feeds(engine, source.preprocessing, asked.batch, asked.size is not None)
     calls = {"halfbyte": partial(engine.run, None, feeds)}
     calls["halfbyte"]()
     content = source.proto.SerializeToString()
-    facts: dict[str, Any] = {
+    facts: Timings = {
         "processor": processor(),
         "instructions": engine.instructions,
         "threads": engine.threads,
         "inputs": {name: list(array.shape) for name, array in feeds.items()},
-        "milliseconds": in_turns(calls | stock_runtimes(content, feeds, engine.threads), seconds),
+        "milliseconds": in_turns(
+            calls | stock_runtimes(content, feeds, engine.threads), asked.seconds
+        ),
     }
-    if layers and (steps := engine.profile(feeds)):
+    if asked.layers and (steps := engine.profile(feeds)):
         from halfbyte.engine.peak import peak_products
 
         facts["peak_products"] = peak = peak_products() * engine.threads

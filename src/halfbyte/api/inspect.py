@@ -1,69 +1,12 @@
 """List a file's layers: bits, bytes, and which get integer kernels."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import onnx_ir as ir
-
-from halfbyte._support.errors import damaged_file
 from halfbyte.api.sources import open_model
 from halfbyte.data.preprocessing import Preprocessing
-from halfbyte.format.reader import read
-from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, Quantization
-from halfbyte.onnxkit.nodes import WEIGHTED, is_op, name_layers, name_of
-from halfbyte.onnxkit.runtime import integer_kernels
-
-
-@dataclass(frozen=True)
-class LayerInfo:
-    """Bits are means over channels. `bytes` counts the weights alone."""
-
-    name: str
-    operator: str
-    shape: tuple[int, ...]
-    weight_bits: float
-    input_bits: float
-    bytes: int
-    integer_kernel: bool
-
-
-@dataclass(frozen=True)
-class Inspection:
-    bytes: int
-    notes: dict[str, Any]
-    layers: list[LayerInfo]
+from halfbyte.format.inspection import Inspection, inspection
 
 
 def inspect(model: Any) -> Inspection:
     """Describe a quantized or float model. The installed ONNX Runtime is asked about kernels."""
-    proto = open_model(model, Preprocessing())[0].proto
-    with damaged_file():
-        named = ir.from_proto(proto)
-        name_layers(named.graph)
-        fused = integer_kernels(ir.to_proto(named).SerializeToString())
-        records = read(proto)
-        layers = [_describe(node, records, fused) for node in records.model.graph]
-    return Inspection(proto.ByteSize(), records.notes, [layer for layer in layers if layer])
-
-
-def _describe(node: ir.Node, records: Quantization, fused: set[str]) -> LayerInfo | None:
-    name = name_of(node)
-    if not is_op(node, *LAYER_OPERATORS, *WEIGHTED):
-        return None
-    if layer := records.layers.get(name):
-        shape, bits, size = layer.codes.shape, float(layer.bits.mean()), layer.weight_bytes
-    else:
-        weight = node.inputs[1]
-        while weight is not None and weight.const_value is None:  # Through Cast, Reshape or DQ.
-            source = weight.producer()
-            if source is None or not source.inputs:
-                break
-            weight = source.inputs[0]
-        if weight is None or (tensor := ir.convenience.get_const_tensor(weight)) is None:
-            return None
-        shape, bits, size = tuple(tensor.shape.numpy()), tensor.dtype.bitwidth, tensor.nbytes
-    grid = records.activations.get(name_of(node.inputs[0]))
-    input_bits = 32.0 if grid is None else float(np.mean(grid.bits))
-    operator = {DENSE: "MatMul", TRANSPOSED: "ConvTranspose"}.get(node.op_type, node.op_type)
-    return LayerInfo(name, operator, shape, bits, input_bits, size, name in fused)
+    return inspection(open_model(model, Preprocessing())[0].proto)

@@ -10,11 +10,23 @@ import onnx
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte._support.files import PathLike, check_output, write_atomically
+from halfbyte.evolution.state import Outcome
 from halfbyte.format.integrity import notes_of
 from halfbyte.format.reader import read
 from halfbyte.format.records import QuantizedLayer
 from halfbyte.onnxkit.files import check_onnx_name, read_onnx
-from halfbyte.scoring.metrics import Scores
+from halfbyte.scoring.evaluator import Drop, Scores
+
+
+class Findings(Outcome, total=False):
+    """What a run found. `drop`, `max_drop` and `left_wide` are there after a `max_drop`."""
+
+    milliseconds: dict[str, float]
+    left_float: dict[str, str]
+    drop: Drop
+    max_drop: float
+    left_wide: list[str]
+    report_error: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,7 +38,7 @@ class QuantizedModel:
 
     content: bytes
     sources: tuple[Path, ...] = field(default=(), compare=False)
-    findings: dict[str, Any] = field(default_factory=dict, compare=False)
+    findings: Findings = field(default_factory=Findings, compare=False)
 
     def __repr__(self) -> str:
         facts = self.notes.get("settings", {}) | self.notes.get("distance", {})

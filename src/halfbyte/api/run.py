@@ -14,8 +14,8 @@ from halfbyte.data.sources import read_samples
 from halfbyte.engine.session import Engine
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import Runner
-from halfbyte.scoring.metrics import are_probabilities, class_count, log_chances
 from halfbyte.scoring.user_metric import by_sample, columns
+from halfbyte.tasks.class_scores import ClassScores
 
 Prediction = tuple[str, list[np.ndarray]]
 
@@ -40,9 +40,9 @@ def predict(engine: Engine, paths: Sequence[Path], given: Preprocessing) -> Iter
 
 
 def top_classes(name: str, outputs: list[np.ndarray], count: int) -> dict[str, Any]:
-    if not class_count(batch := [output[None] for output in outputs]):
+    if not (task := ClassScores.recognise(batch := [output[None] for output in outputs], 1)):
         raise HalfbyteError("the model's output is not class scores; give -o OUT.npz to save it")
-    chances = np.exp(log_chances(batch[0], are_probabilities(batch[0]))[0])
+    chances = np.exp(task.log_chances(batch[0])[0])
     best = np.argsort(-chances, kind="stable")[:count]
     return {"input": name, "classes": best.tolist(), "probabilities": chances[best].tolist()}
 

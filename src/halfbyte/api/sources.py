@@ -10,6 +10,7 @@ import onnx
 
 from halfbyte._support.errors import HalfbyteError, needs_extra
 from halfbyte.api.model import QuantizedModel
+from halfbyte.api.options import Images
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import check_path, sample_files
 from halfbyte.format.integrity import notes_of
@@ -97,6 +98,10 @@ def _is_hub_name(path: Path) -> bool:
 def _onnx_source(proto: onnx.ModelProto, given: Preprocessing, files: tuple[Path, ...]) -> Source:
     stored = Preprocessing(**notes_of(proto).get("preprocessing", {}))
     return Source(proto, given.over(stored), files)
+
+
+def preprocessing_of(asked: Images) -> Preprocessing:
+    return Preprocessing(asked.mean, asked.std, asked.resize, asked.crop, asked.bgr)
 
 
 def input_files(*data: Any, metric: Any = None) -> tuple[Path, ...]:

@@ -6,15 +6,14 @@ import gc
 import re
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
 from halfbyte._support.errors import HalfbyteError, brief
-from halfbyte.api.reports import ARGUMENTS
+from halfbyte.api import ARGUMENTS
 from halfbyte.cli import streams
-from halfbyte.cli.making import evolve, quantize, sensitivity
-from halfbyte.cli.using import bench, evaluate, export, inspect, run
 
 app = typer.Typer(
     add_completion=False,
@@ -29,8 +28,8 @@ app = typer.Typer(
     halfbyte run r18.onnx cat.jpg
     """,
 )
-for command in (quantize, evolve, sensitivity, evaluate, inspect, export, run, bench):
-    app.command()(command)
+for verb in ("quantize", "evolve", "sensitivity", "evaluate", "inspect", "export", "run", "bench"):
+    app.command()(getattr(import_module(f"halfbyte.cli.verbs.{verb}"), verb))
 
 
 def _show_version(asked: bool) -> None:

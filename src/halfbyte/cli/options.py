@@ -1,55 +1,27 @@
-"""Options that several commands share, and how their text is parsed."""
+"""How options look on the command line. Their names and defaults come from `api.options`."""
 
+from collections.abc import Callable
 from fractions import Fraction
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from halfbyte._support.errors import HalfbyteError
+from halfbyte.recipes import METHODS
+from halfbyte.recipes.settings import SCALES
 
 _UNITS = {"": 1, "m": 1, "mb": 1, "mib": 1.048576, "k": 1e-3, "kb": 1e-3, "kib": 1.024e-3}
 
-
-def _image_option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
-
-
 File = Annotated[Path, typer.Argument(metavar="FILE", help="An ONNX file.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
-Mean = Annotated[str | None, _image_option("M[,M,M]", "Subtracted from pixels in 0..1.")]
-Std = Annotated[str | None, _image_option("S[,S,S]", "Divides them next; 1/255 gives 0..255.")]
-Resize = Annotated[str | None, _image_option("N|H,W", "Short side, or a size to stretch to.")]
-Crop = Annotated[str | None, _image_option("N|H,W", "Size of the centre crop.")]
-Bgr = Annotated[bool | None, typer.Option("--bgr/--rgb", help="The model's channel order.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file or timm/NAME.")]
-Data = Annotated[Path, typer.Option(help="A folder of images, a .npy or a .npz.")]
-Weights = Annotated[int, typer.Option(help="Bits per weight, 2 to 8.")]
-Activations = Annotated[int, typer.Option(help="Bits per layer input, 2 to 8, or 32.")]
-Scales = Annotated[
-    str, typer.Option(metavar="channel|tensor|fixed-point", help="What shares a weight scale.")
-]
-Metric = Annotated[
-    str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own score; higher is better.")
-]
-Report = Annotated[Path | None, typer.Option(metavar="OUT.html", help="Also write a page to read.")]
-Device = Annotated[str, typer.Option(help="A torch device, such as cuda.")]
-Seed = Annotated[int, typer.Option(help="Seed of every random choice.")]
-Threads = Annotated[int | None, typer.Option(help="Threads to use; all cores by default.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def preprocessing(
-    mean: str | None, std: str | None, resize: str | None, crop: str | None, bgr: bool | None
-) -> dict[str, Any]:
-    """Return the image options as the keyword arguments of the Python verbs."""
-    texts = {"mean": mean, "std": std, "resize": resize, "crop": crop}
-    return {"bgr": bgr} | {name: numbers(name, text) for name, text in texts.items()}
-
-
-def numbers(name: str, text: str | None) -> Any:
-    if text is None:
-        return None
+def _numbers(name: str, text: str) -> list[float]:
     words = text.strip("[]() ").lower().replace("x", " ").replace(",", " ").split() or [text]
     try:
         return [_level(word) if name in ("mean", "std") else int(word) for word in words]
@@ -62,9 +34,7 @@ def _level(word: str) -> float:
     return float(Fraction(numerator) / Fraction(denominator or 1))
 
 
-def megabytes(text: str | None) -> float | None:
-    if text is None:
-        return None
+def _megabytes(name: str, text: str) -> float:
     number = text.lower().rstrip("kmib ")
     try:
         return float(number) * _UNITS[text.lower()[len(number) :].strip()]
@@ -74,11 +44,98 @@ def megabytes(text: str | None) -> float | None:
         ) from error
 
 
-def kept_widths(entries: list[str] | None) -> dict[str, int]:
+def _kept_widths(name: str, entries: list[str]) -> dict[str, int]:
     widths = {}
-    for entry in entries or []:
+    for entry in entries:
         pattern, _, bits = entry.rpartition("=")
         if not pattern or not bits.isdecimal():
             raise HalfbyteError(f"--keep is '{entry}'; give PATTERN=BITS, as in 'layer1*=8'")
         widths[pattern] = int(bits)
     return widths
+
+
+class _Shown(NamedTuple):
+    """The `kind` that typer reads, if not the option's own, and how to `parse` that."""
+
+    help: str
+    metavar: str | None = None
+    kind: Any = None
+    parse: Callable[[str, Any], Any] | None = None
+    flag: str | None = None
+
+
+# In the order of --help.
+_OPTIONS = {
+    "reference": _Shown("The float model, as an ONNX file or timm/NAME.", "MODEL", str),
+    "data": _Shown("A folder of images, a .npy or a .npz.", kind=Path),
+    "samples": _Shown("How many samples to use."),
+    "weights": _Shown("Bits per weight, 2 to 8."),
+    "activations": _Shown("Bits per layer input, 2 to 8, or 32."),
+    "method": _Shown("How to round.", "|".join(METHODS)),
+    "keep": _Shown("Fix the bits of matching layers.", "PATTERN=BITS", list[str], _kept_widths),
+    "scales": _Shown("What shares a weight scale.", "|".join(SCALES)),
+    "fitness": _Shown("Select by each layer's error, or by the score.", "layer|model"),
+    "held_back": _Shown("Share of samples that decide what stays."),
+    "generations": _Shown("For each layer. Layer fitness: mutations for each weight."),
+    "population": _Shown("Model fitness: candidates in a generation."),
+    "mutation_rate": _Shown("Model fitness: share of weights moved."),
+    "steps": _Shown("Model fitness: sizes of a move.", "N,N", str, _numbers),
+    "seeding": _Shown("Model fitness: breed with layer fitness."),
+    "max_size": _Shown("Choose the best widths that fit, as in 4 or 256kB.", "MB", str, _megabytes),
+    "max_drop": _Shown("Lose no more than this.", "POINTS"),
+    "metric": _Shown("Your own score; higher is better.", "MODULE:FUNCTION", str),
+    "eval_data": _Shown("Samples to check the result on.", kind=Path),
+    "time": _Shown("Stop after this long.", "SECONDS"),
+    "ray": _Shown("Score on a Ray cluster, or `local`.", "ADDRESS"),
+    "mean": _Shown("Subtracted from pixels in 0..1.", "M[,M,M]", str, _numbers),
+    "std": _Shown("Divides them next; 1/255 gives 0..255.", "S[,S,S]", str, _numbers),
+    "resize": _Shown("Short side, or a size to stretch to.", "N|H,W", str, _numbers),
+    "crop": _Shown("Size of the centre crop.", "N|H,W", str, _numbers),
+    "bgr": _Shown("The model's channel order.", flag="--bgr/--rgb"),
+    "full_range": _Shown("8-bit weights use ±127. Needs VNNI on x86.", flag="--full-range"),
+    "allocation": _Shown("Move bits between channels and layers."),
+    "clipping": _Shown("aciq: clip activations analytically."),
+    "correction": _Shown("aciq: restore weight mean and variance."),
+    "allow_collapse": _Shown("Write the file even if it has collapsed.", flag="--allow-collapse"),
+    "batch": _Shown("Samples in a call. Default: 1."),
+    "size": _Shown("Image size, if the model leaves it free.", "N|H,W", str, _numbers),
+    "layers": _Shown("Time each layer of the engine too.", flag="--layers"),
+    "seconds": _Shown("How long to measure."),
+    "seed": _Shown("Seed of every random choice."),
+    "report": _Shown("Also write a page to read.", "OUT.html", Path),
+    "device": _Shown("A torch device, such as cuda."),
+    "threads": _Shown("Threads to use; all cores by default."),
+}
+
+Command = Callable[..., int | None]
+
+
+def with_options(asked: type) -> Callable[[Command], Command]:
+    """Give a command, in place of its `**options`, those of this class that `_OPTIONS` shows."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def call(**given: Any) -> int | None:
+            for name in given.keys() & _OPTIONS.keys():
+                if (parse := _OPTIONS[name].parse) and given[name] is not None:
+                    given[name] = parse(name, given[name])
+            return command(**given)
+
+        *own, json, _ = signature(command).parameters.values()
+        declared = signature(asked).parameters
+        added = [_parameter(declared[name]) for name in _OPTIONS if name in declared]
+        listed = [x.replace(kind=Parameter.KEYWORD_ONLY) for x in (*own, *added, json)]
+        vars(call)["__signature__"] = Signature(listed)
+        call.__annotations__ = {x.name: x.annotation for x in listed}
+        return call
+
+    return decorate
+
+
+def _parameter(declared: Parameter) -> Parameter:
+    shown, default = _OPTIONS[declared.name], declared.default
+    option = typer.Option(*filter(None, [shown.flag]), help=shown.help, metavar=shown.metavar)
+    return declared.replace(
+        annotation=Annotated[shown.kind or declared.annotation, option],
+        default=",".join(map(str, default)) if isinstance(default, tuple) else default,
+    )

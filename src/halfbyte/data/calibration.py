@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,6 @@ from halfbyte.data.sources import batches, read_samples
 from halfbyte.data.synthetic import dead_leaves, in_range, variation
 from halfbyte.onnxkit.batching import Feeds, is_one_row
 from halfbyte.onnxkit.runtime import Session
-from halfbyte.scoring.conventions import MOST_PICTURES, measure_convention
 
 MEMORY_BUDGET = 512 << 20
 _TOPPED_UP_VALUES = 256 * 3 * 320 * 320
@@ -76,6 +76,20 @@ class Calibration:
         """The samples that a result is judged on. With none held out, the fitted have to do."""
         return self.held_out or self.fitted_originals
 
+    @cached_property
+    def constant_inputs(self) -> list[str]:
+        """The inputs that are the same in all fitted samples, while another is not."""
+        first = self.samples[self.fitted[0]]
+        names = [x for x in first if all(_same(first[x], self.samples[i][x]) for i in self.fitted)]
+        return names if len(names) < len(first) else []
+
+    def contents(self) -> Iterator[np.ndarray | str]:
+        """Yield all that tells these samples from others."""
+        yield repr((self.origins, self.fitted, self.held_out))
+        for index in range(len(self.samples)):
+            for array in self.samples[index].values():
+                yield from (repr(array.shape), array)
+
     def batches(self, indices: Iterable[int], size: int) -> Iterator[Feeds]:
         return batches((self.samples[index] for index in indices), size)
 
@@ -116,13 +130,6 @@ def gather(
         stream = read_samples(data, session, limit=total, seed=seed, labelled=labelled)
         first = next(stream)
         stream, pictures = itertools.chain([first], stream), first.picture is not None
-        if pictures and not preprocessing.knows_range(inputs[0]):
-            if isinstance(data, Iterator):  # It can be read only once.
-                trial = list(itertools.islice(stream, MOST_PICTURES))
-                stream = itertools.chain(trial, stream)
-            else:
-                trial = list(read_samples(data, session, limit=MOST_PICTURES, seed=seed))
-            preprocessing = measure_convention(session, trial, preprocessing)
 
     samples, origins = FeedBuffer(budget), []
 
@@ -168,12 +175,16 @@ def gather(
     return Calibration(samples, origins, fitted, held_out, real, len(order), preprocessing, budget)
 
 
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return np.array_equal(a, b) if a.shape == b.shape else len(np.union1d(a, b)) <= 1
+
+
 def _check_variety(samples: FeedBuffer, pictures: bool) -> None:
     """Ranges taken from blank or repeated samples clip real ones, and no check would show it."""
     first = samples[0]
     if len(samples) > 1:
         others = (samples[index] for index in range(1, len(samples)))
-        if all(np.array_equal(x, first[name]) for other in others for name, x in other.items()):
+        if all(_same(x, first[name]) for other in others for name, x in other.items()):
             raise HalfbyteError(
                 f"all {len(samples)} samples are the same once read; check how they were saved, "
                 "and give --data that varies as the model's input will"

@@ -1,7 +1,7 @@
 """From a picture to a model's input."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
@@ -11,13 +11,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from halfbyte._support.errors import HalfbyteError
+from halfbyte._support.options import Levels, Size
 from halfbyte.data.pictures import open_image
 from halfbyte.onnxkit.runtime import Input
 
 __all__ = ["Levels", "Preprocessing", "Size", "image_layout", "open_image", "unknown_range"]
 
-Size = int | Sequence[int]
-Levels = float | Sequence[float]
 
 MAX_SIDE = 16384
 

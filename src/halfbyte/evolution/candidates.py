@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from halfbyte._support.spill import FeedBuffer, MemoryBudget
+from halfbyte._support.spill import FeedBuffer
 from halfbyte.format.records import Quantization, QuantizedLayer
-from halfbyte.scoring.evaluator import Key, Marks
+from halfbyte.scoring.evaluator import BatchResult
+from halfbyte.scoring.sample_set import Answers
 from halfbyte.simulate.rerun import Rerunner, Trial
 
 
@@ -33,8 +34,8 @@ class Change:
 
 
 class Scorer(Protocol):
-    def marks(self, changes: Sequence[Change]) -> list[list[Marks]]:
-        """Return the marks of each batch for each change. All change the same layer."""
+    def results(self, changes: Sequence[Change]) -> list[list[BatchResult]]:
+        """Return the results of each batch for each change. All change the same layer."""
 
     def accept(self, change: Change) -> None:
         """Make a change to the layer last scored part of the model."""
@@ -45,19 +46,18 @@ class LocalScorer:
         self,
         network: Quantization,
         batches: FeedBuffer,
-        key: Key,
-        budget: MemoryBudget,
+        answers: Answers,
         threads: int,
         device: Any = None,
     ) -> None:
-        self._rerunner, self._key = Rerunner(network, batches, budget, threads, device), key
+        self._rerunner, self._answers = Rerunner(network, batches, threads, device), answers
         self._layer = ""
 
-    def marks(self, changes: Sequence[Change]) -> list[list[Marks]]:
+    def results(self, changes: Sequence[Change]) -> list[list[BatchResult]]:
         self._turn_to(changes[0].layer)
         record = self._rerunner.network.layers[self._layer]
         trials = (Trial(change.applied(record)) for change in changes)
-        return self._rerunner.run(self._layer, trials, self._key.mark)
+        return self._rerunner.run(self._layer, trials, self._answers.compare)
 
     def accept(self, change: Change) -> None:
         self._turn_to(change.layer)

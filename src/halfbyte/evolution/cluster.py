@@ -16,7 +16,8 @@ from halfbyte.evolution.ray_settings import confined, impatient
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
-from halfbyte.scoring.evaluator import Evaluator, Marks
+from halfbyte.scoring.evaluator import BatchResult
+from halfbyte.scoring.sample_set import SampleSet
 
 _RETRIES = 5
 _OLDEST_RAY = (2, 61)  # `confined` rests on this release's source.
@@ -56,32 +57,32 @@ class Worker:
         self._device, self._accepted = device, 0
         self._scorer: LocalScorer | None = None
 
-    def marks(self, references: list[Any], *changes: Change) -> list[list[Marks]]:
+    def results(self, references: list[Any], *changes: Change) -> list[list[BatchResult]]:
         """The first reference is to the worker's share, and the rest to the accepted changes."""
         import ray
 
         share, *accepted = references
         if self._scorer is None:
-            model, key, *shard = ray.get(ray.get(share))
+            model, bare, *shard = ray.get(ray.get(share))
             budget = MemoryBudget(MEMORY_BUDGET)
             batches, answers = FeedBuffer(budget), FeedBuffer(budget)
             batches.extend(feeds for feeds, _ in shard)
             answers.extend(outputs for _, outputs in shard)
-            network, key = read(onnx.load_from_string(model)), replace(key, answers=answers)
-            self._scorer = LocalScorer(network, batches, key, budget, 1, self._device)
+            network, own = read(onnx.load_from_string(model)), replace(bare, outputs=answers)
+            self._scorer = LocalScorer(network, batches, own, 1, self._device)
         for change in ray.get(accepted[self._accepted :]):
             self._scorer.accept(change)
         self._accepted = len(accepted)
-        return self._scorer.marks(changes)
+        return self._scorer.results(changes)
 
 
 class RayScorer:
     """Workers form a grid: each row takes some candidates, and each column some batches."""
 
     def __init__(
-        self, ray: Any, network: Quantization, evaluator: Evaluator, population: int, device: Any
+        self, ray: Any, network: Quantization, samples: SampleSet, population: int, device: Any
     ) -> None:
-        self._ray, self._batches = ray, len(evaluator.batches)
+        self._ray, self._batches = ray, len(samples.batches)
         self._accepted: list[Any] = []
         processors = max(int(ray.available_resources().get("CPU", 1)), 1)
         rows = min(processors, population)
@@ -89,20 +90,21 @@ class RayScorer:
         actor = ray.remote(num_cpus=1, max_restarts=_RETRIES, max_task_retries=_RETRIES)(Worker)
         model = ray.put(write(network, packed=False).SerializeToString())
         batches = [
-            ray.put((evaluator.batches[b], evaluator.key.answers[b])) for b in range(self._batches)
+            ray.put((samples.batches[b], samples.answers.outputs[b])) for b in range(self._batches)
         ]
+        bare = replace(samples.answers, outputs=FeedBuffer(MemoryBudget(0)))
         self._shares = [
-            ray.put([model, ray.put(evaluator.key.for_batches(own)), *batches[own]])
+            ray.put([model, ray.put(replace(bare, counts=bare.counts[own])), *batches[own]])
             for own in (slice(column, None, columns) for column in range(columns))
         ]
         self.workers = [[actor.remote(device) for _ in range(columns)] for _ in range(rows)]
 
-    def marks(self, changes: Sequence[Change]) -> list[list[Marks]]:
+    def results(self, changes: Sequence[Change]) -> list[list[BatchResult]]:
         ray, rows, columns = self._ray, len(self.workers), len(self.workers[0])
         sent = [ray.put(change) for change in changes]
         calls = [
             [
-                worker.marks.remote([share, *self._accepted], *sent[index::rows])
+                worker.results.remote([share, *self._accepted], *sent[index::rows])
                 for worker, share in zip(row, self._shares, strict=True)
             ]
             for index, row in enumerate(self.workers[: len(sent)])

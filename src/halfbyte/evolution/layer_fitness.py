@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from halfbyte._support.progress import Tracker
@@ -23,19 +22,20 @@ from halfbyte.format.writer import write
 from halfbyte.graph.channels import conversion, in_units
 from halfbyte.graph.flow import steep_paths
 from halfbyte.graph.layers import Layer
-from halfbyte.graph.network import Network
 from halfbyte.graph.twins import twin_layers
 from halfbyte.methods.equalization import LEVELS
 from halfbyte.methods.fitting import LayerFitness
 from halfbyte.methods.grid import code_limits
 from halfbyte.onnxkit.nodes import ancestors, name_of, operand
-from halfbyte.recipes.job import Job
+from halfbyte.recipes.float_model import FloatModel
 from halfbyte.recipes.layer_problem import LayerProblem, rows_wanted
-from halfbyte.recipes.nearest import nearest_layer
-from halfbyte.recipes.observation import Observations, observe
-from halfbyte.recipes.screening import unexplored_values, without_wild_readings
+from halfbyte.recipes.observation import Observations, Observer
+from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.settings import FLOAT, Settings
-from halfbyte.simulate.simulation import Frontier, Simulation
+from halfbyte.recipes.stages.rounding import nearest_layer
+from halfbyte.recipes.stages.unexplored import unexplored_values
+from halfbyte.simulate.frontier import Frontier
+from halfbyte.simulate.simulation import Simulation
 
 
 class Evolved(NamedTuple):
@@ -47,45 +47,42 @@ class Evolved(NamedTuple):
 
 
 class LayerEvolution:
-    """`job` holds the float model and `start` the quantized one. Names are those of `start`."""
+    """`plan` holds the float model and `start` the quantized one. Names are those of `start`."""
 
-    def __init__(self, job: Job, start: Quantization) -> None:
-        self.job, self.start = job, start
-        self._nodes = {name_of(n): n for n in start.model.graph if n.name in start.layers}
-        self._units = _added_conversions(self._nodes, job.network.layers)
-        weights = {k: _without_factors(start.layers[k], self._units.get(k)) for k in self._nodes}
-        self.pairs = pair_layers(weights, job.network.layers)
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         quantized: onnx.ModelProto,
-        original: onnx.ModelProto,
+        model: FloatModel,
         calibration: Calibration,
-        device: torch.device,
         seed: int,
         progress: Tracker,
-    ) -> "LayerEvolution":
-        calibration = without_wild_readings(calibration)
-
-        def new_job(scales: str) -> Job:
-            network = Network(original, calibration.samples[0], device)
-            return Job(network, calibration, Settings(seed=seed, scales=scales), progress)
-
+    ) -> None:
+        self._calibration, self._observer = calibration, Observer(calibration, seed, progress)
         if notes_of(quantized):
-            start = read(quantized)
+            start = self.start = read(quantized)
         else:
-            start = read(write(adopt(quantized, new_job("channel"))))
-            start.notes |= {"float_bytes": original.ByteSize(), "real_samples": calibration.real}
-        return cls(new_job(start.notes.get("settings", {}).get("scales", "channel")), start)
+            make = partial(
+                Plan.made, calibration=calibration, observer=self._observer, progress=progress
+            )
+            start = self.start = read(write(adopt(quantized, model.network, make)))
+            start.notes |= {"float_bytes": model.session.bytes, "real_samples": calibration.real}
+        scales = start.notes.get("settings", {}).get("scales", "channel")
+        self.plan = Plan.start(model.network, Settings(seed=seed, scales=scales))
+        self._float = model.network
+        self._nodes = {name_of(n): n for n in start.model.graph if n.name in start.layers}
+        self._units = _added_conversions(self._nodes, self._float.layers)
+        weights = {k: _without_factors(start.layers[k], self._units.get(k)) for k in self._nodes}
+        self.pairs = pair_layers(weights, self._float.layers)
+        self.float_names = {name: layer.name for name, layer in self.pairs.items()}
 
     @cached_property
     def _seen(self) -> Observations:
-        return observe(self.job, {}, {layer: rows_wanted(layer) for layer in self.pairs.values()})
+        rows = {layer: rows_wanted(layer) for layer in self.pairs.values()}
+        return self._observer.observe(self._float, {}, rows)
 
     @cached_property
     def _unexplored(self) -> set[ir.Value]:
-        return set().union(*unexplored_values(self.job).values())
+        return set().union(*unexplored_values(self._float, self._calibration).values())
 
     @cached_property
     def _leaders(self) -> dict[str, str]:
@@ -96,23 +93,23 @@ class LayerEvolution:
             own = self.start.layers[names[layer]]
             return tuple(x.tobytes() for x in (own.codes, own.scale, own.bias))
 
-        sets = twin_layers(self.job.network.graph, list(names), record)
+        sets = twin_layers(self._float.graph, list(names), record)
         return {names[layer]: names[twins[0]] for twins in sets for layer in twins[1:]}
 
     @cached_property
     def _amplified(self) -> set[str]:
         """The layers that keep their trained zeros and bias, ahead of a logarithm or the like."""
-        paths = steep_paths(self.job.network.graph, self.job.network.layers)
+        paths = steep_paths(self._float.graph, self._float.layers)
         before = ancestors(paths)
         return {
             name
             for name, layer in self.pairs.items()
             if layer.node in before
             and self.start.layers[name].bits.min() == 8
-            and _is_rounded(self.job, layer, self.start, name)
+            and _is_rounded(self.plan, layer, self.start, name)
         }
 
-    @property
+    @cached_property
     def mutable(self) -> set[str]:
         """The layers that may change by themselves: no twins, and none that is amplified."""
         return set(self.pairs) - {*self._leaders, *self._leaders.values(), *self._amplified}
@@ -124,20 +121,20 @@ class LayerEvolution:
         """Return the code limits by channel: no layer loses a kernel that it qualified for."""
         record, grid = self.start.layers[name], self.start.activations.get(self._input(name))
         reach = max(-int(record.codes.min()), int(record.codes.max()))
-        low, high = code_limits(self.job.tensor(record.bits), reach > 64)
-        low = low.minimum(self.job.tensor(record.codes).flatten(1).amin(1))  # `aciq` uses −128.
+        low, high = code_limits(self._float.tensor(record.bits), reach > 64)
+        low = low.minimum(self._float.tensor(record.codes).flatten(1).amin(1))  # `aciq` uses −128.
         layer, bits = self.pairs[name], FLOAT if grid is None else int(grid.bits.max())
         if reach <= LARGEST_CODE and suits_winograd(layer.node, layer.kernel, bits):
             return low.clamp(min=-LARGEST_CODE), high.clamp(max=LARGEST_CODE)
         return low, high
 
-    def task(self, name: str) -> LayerProblem:
-        job, layer, record = self.job, self.pairs[name], self.start.layers[name]
+    def problem(self, name: str) -> LayerProblem:
+        network, layer, record = self._float, self.pairs[name], self.start.layers[name]
         before, after = (
             None if side is None else side.astype(np.float32) / LEVELS
             for side in (record.input_factors, record.output_factors)
         )
-        factors = None if after is None else job.tensor(after)
+        factors = None if after is None else network.tensor(after)
         sensitivity = self._seen.sensitivities.get(layer.name)
         if sensitivity is not None and factors is not None:
             sensitivity = sensitivity * factors.square()
@@ -146,24 +143,24 @@ class LayerEvolution:
         if name in self._units:
             parameters = in_units(layer, self._units[name][0], self._units[name][1], parameters)
         return LayerProblem(
-            job,
+            network,
             layer,
             *parameters,
-            job.tensor(record.bits),
+            network.tensor(record.bits),
             self.limits(name),
-            job.settings.scales,
+            self.plan.settings.scales,
             grid if record.integer else None,
             self._seen.targets[layer.name],
             factors,
             self._seen.coherence.get(layer.name, 1.0),
             sensitivity,
-            None if record.offset is None else job.tensor(record.offset),
+            None if record.offset is None else network.tensor(record.offset),
             layer.input in self._unexplored,
         )
 
     def fitness(self, name: str, changed: Mapping[str, QuantizedLayer]) -> LayerFitness | None:
         """Return one layer's fitness on the inputs that the model gives it as it now stands."""
-        return self.task(name).fitness(self._inputs(self._frontier(self.network(changed)), name))
+        return self.problem(name).fitness(self._inputs(self._frontier(self.network(changed)), name))
 
     def sweep(
         self, done: int, changed: Mapping[str, QuantizedLayer], effort: int | None
@@ -177,36 +174,37 @@ class LayerEvolution:
             if step < done:
                 deque(self._inputs(frontier, name), 0)
                 continue
-            old, task = self.start.layers[name], self.task(name)
+            old, problem = self.start.layers[name], self.problem(name)
             inputs = self._inputs(frontier, name)
             if name in self._leaders or name in self._amplified:
                 deque(inputs, 0)
                 new, share = network.layers[self._leaders.get(name, name)], None
-            elif fitness := task.fitness(inputs):
-                fit = fitness.fit(self.job.settings.seed, task.unpack(old), effort)
-                new, share = task.record(fit), fit.share_left
+            elif fitness := problem.fitness(inputs):
+                fit = fitness.fit(self.plan.settings.seed, problem.unpack(old), effort)
+                new, share = problem.record(fit), fit.share_left
             else:
-                new, share = task.fit(inputs), None
+                new, share = problem.fit(inputs, self.plan.settings.seed), None
             network.layers[name] = replace(old, codes=new.codes, scale=new.scale, bias=new.bias)
+            frontier.simulation.set_layer(name, network.layers[name])
             yield Evolved(name, network.layers[name], share)
 
     def _input(self, name: str) -> str:
         return name_of(self._nodes[name].inputs[0])
 
     def _frontier(self, network: Quantization) -> Frontier:
-        simulation = Simulation(network, self.job.network.device)
-        return Frontier(simulation, self.job.batches(), self.job.calibration.budget)
+        simulation = Simulation(network, self._float.device)
+        return Frontier(
+            simulation, self._float.batches(self._calibration), self._calibration.budget
+        )
 
     def _inputs(self, frontier: Frontier, name: str) -> Iterator[Tensor]:
         return frontier.advance(operand(self._nodes[name], 0), self.start.layers[name].integer)
 
 
-def _is_rounded(job: Job, layer: Layer, network: Quantization, name: str) -> bool:
+def _is_rounded(plan: Plan, layer: Layer, network: Quantization, name: str) -> bool:
     """Say whether `auto` gave the layer its nearest codes, since a fit would do harm."""
     record, method = network.layers[name], network.notes.get("settings", {}).get("method")
-    return method == "auto" and np.array_equal(
-        record.codes, nearest_layer(job, layer, 8, None).codes
-    )
+    return method == "auto" and np.array_equal(record.codes, nearest_layer(plan, layer, 8).codes)
 
 
 def _added_conversions(nodes: Mapping[str, ir.Node], layers: list[Layer]) -> dict[str, np.ndarray]:

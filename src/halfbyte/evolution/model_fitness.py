@@ -10,12 +10,13 @@ import numpy as np
 from halfbyte.evolution.candidates import Change, LocalScorer, Scorer
 from halfbyte.evolution.cluster import RayScorer
 from halfbyte.evolution.layer_fitness import LayerEvolution
-from halfbyte.evolution.settings import Plan
+from halfbyte.evolution.settings import EvolutionSettings
 from halfbyte.evolution.state import State
 from halfbyte.format.records import QuantizedLayer
 from halfbyte.methods.evolution import mutate
 from halfbyte.methods.fitting import LayerFitness
-from halfbyte.scoring.evaluator import Evaluator, Grade
+from halfbyte.scoring.evaluator import Evaluation
+from halfbyte.scoring.sample_set import SampleSet
 from halfbyte.simulate.rerun import fastest_device
 
 GENERATIONS = 2
@@ -27,42 +28,40 @@ class Population:
     def __init__(
         self,
         evolution: LayerEvolution,
-        plan: Plan,
-        selection: Evaluator,
-        held_back: Evaluator | None,
+        settings: EvolutionSettings,
+        selection: SampleSet,
+        held_back: SampleSet | None,
         ray: Any,
     ) -> None:
-        self._evolution, self._plan, self._ray = evolution, plan, ray
+        self._evolution, self._settings, self._ray = evolution, settings, ray
         self._selection, self._held_back = selection, held_back
 
     def generations(self, state: State, first_step: int) -> Iterator[State]:
         """Take a step for each generation of each layer in `state.order`."""
-        evolution, plan, selection = self._evolution, self._plan, self._selection
-        job, network = evolution.job, evolution.network(state.layers)
+        evolution, settings, selection = self._evolution, self._settings, self._selection
+        network, machine = evolution.network(state.layers), evolution.plan.network
+        device = fastest_device(network, machine.accelerator)
 
-        device = fastest_device(network, job.accelerator)
-
-        def local(evaluator: Evaluator) -> Scorer:
-            budget = job.calibration.budget
-            return LocalScorer(
-                network, evaluator.batches, evaluator.key, budget, job.threads, device
-            )
+        def local(samples: SampleSet) -> Scorer:
+            return LocalScorer(network, samples.batches, samples.answers, machine.threads, device)
 
         scorer = (
-            RayScorer(self._ray, network, selection, plan.population, fastest_device(network, None))
+            RayScorer(
+                self._ray, network, selection, settings.population, fastest_device(network, None)
+            )
             if self._ray
             else local(selection)
         )
-        checker = local(self._held_back) if self._held_back else None
-        layers = itertools.cycle(state.order) if plan.repeats else state.order
-        each = plan.generations or GENERATIONS
+        guard = local(self._held_back) if self._held_back else None
+        layers = itertools.cycle(state.order) if settings.repeats else state.order
+        each = settings.generations or GENERATIONS
         schedule = ((x, g) for x in layers for g in range(each))
         fitness, prepared = None, None
         for name, generation in itertools.islice(schedule, state.step - first_step, None):
-            if plan.seeding and (generation == 0 or prepared != name):
+            if settings.seeding and (generation == 0 or prepared != name):
                 fitness, prepared = evolution.fitness(name, state.layers), name
             looks = max(len(state.order) * each, state.step - first_step + 1)
-            state = self._generation(state, name, generation, fitness, scorer, checker, looks)
+            state = self._generation(state, name, generation, fitness, scorer, guard, looks)
             yield state
 
     def _generation(
@@ -72,42 +71,47 @@ class Population:
         generation: int,
         fitness: LayerFitness | None,
         scorer: Scorer,
-        checker: Scorer | None,
+        guard: Scorer | None,
         looks: int,
     ) -> State:
-        plan, selection = self._plan, self._selection
+        settings, selection = self._settings, self._selection
         current = state.layers.get(name, self._evolution.start.layers[name])
 
-        def grades(by: Scorer, evaluator: Evaluator, records: list[QuantizedLayer]) -> list[Grade]:
+        def evaluated(
+            by: Scorer, samples: SampleSet, records: list[QuantizedLayer]
+        ) -> list[Evaluation]:
             changes = [Change.between(name, current, record) for record in records]
-            return [evaluator.grade(marks) for marks in by.marks(changes)]
+            return [samples.evaluation(batches) for batches in by.results(changes)]
 
         parents = [record for _, record in state.survivors] if generation else [current]
-        rng = np.random.default_rng([plan.seed, state.step])
-        couples = itertools.islice(itertools.cycle(parents), plan.population)
+        rng = np.random.default_rng([settings.seed, state.step])
+        couples = itertools.islice(itertools.cycle(parents), settings.population)
         children = [self._child(name, parent, fitness, rng) for parent in couples]
         ranks = state.ranks if generation else []
         unranked = children if generation else [current, *children]
-        ranks = ranks + [list(selection.rank(x)) for x in grades(scorer, selection, unranked)]
+        ranks = ranks + [list(x.rank) for x in evaluated(scorer, selection, unranked)]
         candidates = parents + children
-        fittest = sorted(range(len(ranks)), key=ranks.__getitem__)[: max(1, plan.population // 2)]
+        fittest = sorted(range(len(ranks)), key=ranks.__getitem__)[
+            : max(1, settings.population // 2)
+        ]
 
         best, layers = candidates[fittest[0]], state.layers
-        entry = {"layer": name, "selection": selection.figure(ranks[fittest[0]]), "kept": False}
+        exact = selection.reference
+        entry = {"layer": name, "selection": exact.figure(ranks[fittest[0]]), "kept": False}
         if fittest[0] >= len(parents):
             entry["kept"] = True
-            if checker and self._held_back:
-                new, old = grades(checker, self._held_back, [best, current])
-                entry["kept"] = self._held_back.improves(new, old, looks)
-                entry["held_back"] = selection.figure(self._held_back.rank(new))
+            if guard and self._held_back:
+                new, old = evaluated(guard, self._held_back, [best, current])
+                entry["kept"] = new.improves(old, looks)
+                entry["held_back"] = new.figure()
             if entry["kept"]:
                 layers = {**layers, name: best}
-                for by in filter(None, (scorer, checker)):
+                for by in filter(None, (scorer, guard)):
                     by.accept(Change.between(name, current, best))
         return replace(
             state,
             step=state.step + 1,
-            status=f"best {selection.criterion} {entry['selection']:.4g}",
+            status=f"best {exact.criterion} {entry['selection']:.4g}",
             layers=layers,
             survivors=[(name, candidates[index]) for index in fittest],
             ranks=[ranks[index] for index in fittest],
@@ -122,10 +126,12 @@ class Population:
         rng: np.random.Generator,
     ) -> QuantizedLayer:
         low, high = (parent.by_channel(x.numpy(force=True)) for x in self._evolution.limits(name))
-        codes = mutate(parent.codes, low, high, self._plan.mutation_rate, self._plan.steps, rng)
+        codes = mutate(
+            parent.codes, low, high, self._settings.mutation_rate, self._settings.steps, rng
+        )
         child = replace(parent, codes=codes)
         if fitness is None:
             return child
-        task = self._evolution.task(name)
-        repaired = task.record(fitness.repair(*task.unpack(child), int(rng.integers(2**31))))
+        problem = self._evolution.problem(name)
+        repaired = problem.record(fitness.repair(*problem.unpack(child), int(rng.integers(2**31))))
         return replace(parent, codes=repaired.codes, bias=repaired.bias)

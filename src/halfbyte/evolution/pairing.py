@@ -1,7 +1,6 @@
 """Pair a quantized file's layers with the float model's, and take over files from other tools."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -10,10 +9,10 @@ from halfbyte._support.errors import HalfbyteError
 from halfbyte.format.foreign import ForeignLayer, read_foreign
 from halfbyte.format.records import Quantization
 from halfbyte.graph.layers import Layer
+from halfbyte.graph.network import Network
 from halfbyte.methods.grid import code_limits
-from halfbyte.recipes import nearest
-from halfbyte.recipes.job import Job
-from halfbyte.recipes.settings import FLOAT, Width
+from halfbyte.recipes.plan import Plan
+from halfbyte.recipes.settings import FLOAT, Settings, Width
 from halfbyte.simulate.recording import integer_input, layer_record
 
 _COMPARED_ROWS = 64
@@ -59,37 +58,38 @@ def pair_layers(weights: Mapping[str, np.ndarray], layers: list[Layer]) -> dict[
     return {name: pairs[name] for name in weights}
 
 
-def adopt(proto: onnx.ModelProto, job: Job) -> Quantization:
+def adopt(
+    proto: onnx.ModelProto, network: Network, make: Callable[[Plan], Quantization]
+) -> Quantization:
     """Rebuild another tool's QDQ file on the float graph, in the form that gets integer kernels.
 
     It keeps its widths and kind of scales, and its codes wherever they suit that form.
     """
     found = read_foreign(proto)
-    pairs = pair_layers({name: x.steps for name, x in found.items()}, job.network.layers)
+    pairs = pair_layers({name: x.steps for name, x in found.items()}, network.layers)
     own = {pairs[name].name: layer for name, layer in found.items()}
     inputs = [layer.input_bits for layer in own.values() if layer.input_bits]
-    overrides = {layer.name: Width(FLOAT, FLOAT) for layer in job.network.layers}
+    overrides = {layer.name: Width(FLOAT, FLOAT) for layer in network.layers}
     overrides |= {name: Width(x.bits, x.input_bits or 8, kept=True) for name, x in own.items()}
-    settings = replace(
-        job.settings,
+    settings = Settings(
+        method="nearest",
         weights=min(layer.bits for layer in own.values()),
         activations=min(inputs, default=FLOAT),
         scales=_kind(list(own.values())),
-        overrides=overrides,
     )
-    job = replace(job, settings=settings)
-    result = nearest.run(job)
-    for layer in job.layers:
-        theirs, bits = own[layer.name], job.tensor(result.layers[layer.name].bits)
+    result = make(plan := Plan.start(network, settings, overrides))
+    placed = {node.name: Layer(node) for node in result.model.graph}
+    for layer in (placed[x.name] for x in plan.layers):
+        theirs, bits = own[layer.name], network.tensor(result.layers[layer.name].bits)
         low, high = (float(limit.max()) for limit in code_limits(bits))
         weight = theirs.steps * theirs.scale.reshape(-1, *[1] * (theirs.steps.ndim - 1))
         # The float layer may have had more folded into it than theirs.
         same = np.linalg.norm(weight - layer.weight) < 0.5 * np.linalg.norm(layer.weight)
-        grid = integer_input(result, layer)
+        grid = integer_input(result.activations, layer)
         if same and low <= theirs.steps.min() and theirs.steps.max() <= high:
             shape = result.layers[layer.name].scale.shape
-            scale = job.tensor(np.broadcast_to(theirs.scale, shape))
-            codes, bias = job.tensor(theirs.steps), job.tensor(layer.bias)
+            scale = network.tensor(np.broadcast_to(theirs.scale, shape))
+            codes, bias = network.tensor(theirs.steps), network.tensor(layer.bias)
             result.layers[layer.name] = layer_record(codes, bits, scale, bias, grid)
     result.notes = {"settings": settings.noted() | {"method": "imported"}}
     return result

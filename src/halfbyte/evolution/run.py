@@ -2,20 +2,30 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import fields, replace
 from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+import onnx
+
+from halfbyte._support.files import PathLike
+from halfbyte._support.progress import Tracker
+from halfbyte.data.calibration import Calibration
 from halfbyte.evolution.layer_fitness import LayerEvolution
 from halfbyte.evolution.model_fitness import GENERATIONS, Population
-from halfbyte.evolution.settings import Plan
-from halfbyte.evolution.state import Checkpoint, State
+from halfbyte.evolution.settings import EvolutionSettings
+from halfbyte.evolution.state import Checkpoint, Figures, Outcome, State, fingerprint
+from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.onnxkit.runtime import Session
+from halfbyte.recipes.float_model import FloatModel
 from halfbyte.recipes.ranking import least_sensitive_first
-from halfbyte.scoring.evaluator import Evaluator, Grade
-from halfbyte.scoring.user_metric import Metric
+from halfbyte.scoring.evaluator import Evaluation, unmet
+from halfbyte.scoring.sample_set import SampleSet
+from halfbyte.scoring.user_metric import Metric, metric_identity
 
 _TRACED_STEPS = 6
 
@@ -23,74 +33,116 @@ log = logging.getLogger("halfbyte")
 
 
 class Run:
+    """The held-back samples decide what stays. With none, the fitted ones have to do."""
+
     def __init__(
         self,
-        evolution: LayerEvolution,
-        plan: Plan,
-        reference: Session,
+        layers: LayerEvolution,
+        model: FloatModel,
+        calibration: Calibration,
         metric: Metric | None,
-        ray: Any,
-        traced: bool,
+        settings: EvolutionSettings,
+        progress: Tracker,
     ) -> None:
-        """If `traced`, the history gets the whole model's fitness on both sets of samples."""
-        self._traced = traced
-        self._evolution, self._plan, self._ray = evolution, plan, ray
-        self._reference, self._metric = reference, metric
-        job = evolution.job
-        self.guarded = bool(job.calibration.held_out)
-        self.judge = job.evaluator(job.calibration.judged, reference, metric)
-        self._sweep_steps = len(evolution.pairs) * plan.seeding
+        self._layers, self._model, self._calibration = layers, model, calibration
+        self._metric, self._settings, self._progress = metric, settings, progress
+        self._guarded = bool(calibration.held_out)
+        self._deciding = model.sample_set(calibration, calibration.judged, metric)
+        self._sweep_steps = len(layers.pairs) * settings.seeding
 
-    def grade(self, state: State) -> Grade:
-        return self.judge.sit(self._session(state))
+    def checkpoint(
+        self, path: PathLike, before: Evaluation, models: Iterable[onnx.ModelProto]
+    ) -> Checkpoint:
+        """Return a checkpoint that only the same run, of any length of time, will use."""
+        network, names = self._model.network, (x.name for x in fields(EvolutionSettings))
+        settings = [getattr(self._settings, name) for name in names if name != "time"]
+        # A metric may close over values that its text does not show, but its results do.
+        metric = metric_identity(self._metric), before.reference_score, before.score
+        facts = (
+            settings,
+            self._settings.repeats,
+            version("halfbyte"),
+            network.device,
+            network.threads,
+        )
+        samples = fingerprint(self._calibration.contents())
+        key = fingerprint(
+            [*(x.SerializeToString() for x in models), repr((facts, metric)), samples]
+        )
+        return Checkpoint(Path(path), key, self._layers.start.layers)
+
+    def evaluate(self, session: Session) -> Evaluation:
+        return self._deciding.evaluate(session)
+
+    def complete(
+        self, before: Evaluation, deadline: float, saved: Checkpoint | None, ray: Any, traced: bool
+    ) -> tuple[Quantization | None, Outcome]:
+        """Return the evolved model, if it is better than the file that gave `before`.
+
+        If `traced`, the history gets the whole model's fitness on both sets of samples.
+        """
+        state, stopped = self._until(deadline, saved, ray, traced)
+        after = self._evaluation(state) if state.layers else before
+        gained = bool(state.layers) and (not self._guarded or after.improves(before))
+        if (most := self._settings.max_drop) is not None:
+            gained |= state.met and before.drop()["points"] > most
+            if (drop := (after if gained else before).drop())["points"] > most:
+                raise unmet(most, "at these widths", drop)
+        return self._layers.network(state.layers) if gained else None, Outcome(
+            gained=gained,
+            stopped=stopped,
+            steps=state.step,
+            held_back=len(self._calibration.held_out),
+            before=_figures(before),
+            after=_figures(after if gained else before),
+            criterion=before.criterion,
+            history=[self._trace(State()) if traced else {}, *state.history],
+        )
+
+    def _evaluation(self, state: State) -> Evaluation:
+        return self.evaluate(self._session(state))
 
     def _session(self, state: State) -> Session:
-        written = write(self._evolution.network(state.layers), packed=False)
-        return Session(written, self._evolution.job.threads)
+        written = write(self._layers.network(state.layers), packed=False)
+        return Session(written, self._model.network.threads)
 
-    @cached_property
-    def _first_grade(self) -> Grade:
-        return self.grade(State())
-
-    def trace(self, state: State) -> dict[str, float]:
+    def _trace(self, state: State) -> dict[str, float]:
         session = self._session(state)
-        evaluators = {"selection": self._selection} | (
-            {"held_back": self.judge} if self.guarded else {}
+        sets = {"selection": self._selection} | (
+            {"held_back": self._deciding} if self._guarded else {}
         )
-        return {
-            name: evaluator.figure(evaluator.rank(evaluator.sit(session)))
-            for name, evaluator in evaluators.items()
-        }
+        return {name: samples.evaluate(session).figure() for name, samples in sets.items()}
 
     @cached_property
-    def _selection(self) -> Evaluator:
-        job = self._evolution.job
-        return job.evaluator(job.calibration.fitted_originals, self._reference, self._metric)
+    def _selection(self) -> SampleSet:
+        calibration = self._calibration
+        return self._model.sample_set(calibration, calibration.fitted_originals, self._metric)
 
-    def until(self, deadline: float, checkpoint: Checkpoint | None) -> tuple[State, str]:
+    def _meets(self, state: State) -> bool:
+        most = self._settings.max_drop
+        return most is not None and self._evaluation(state).drop()["points"] <= most
+
+    def _until(
+        self, deadline: float, checkpoint: Checkpoint | None, ray: Any, traced: bool
+    ) -> tuple[State, str]:
         """Return the last state, and why the run ended there."""
-        plan, state = self._plan, checkpoint.load() if checkpoint else State()
-        if plan.max_drop is not None and not state.step:
-            state = replace(state, met=self.judge.drop(self._first_grade).points <= plan.max_drop)
-        total = self._sweep_steps
-        if plan.fitness == "model":
-            total += 1 + len(self._evolution.pairs) * (plan.generations or GENERATIONS)
-        steps = self._evolution.job.progress(
-            self._steps(state), "Evolving", None if plan.repeats else total - state.step
+        settings, state = self._settings, checkpoint.load() if checkpoint else State()
+        state, total = (
+            state if state.step else replace(state, met=self._meets(state)),
+            self._sweep_steps,
         )
-        judged = state.layers
+        if settings.fitness == "model":
+            total += 1 + len(self._layers.mutable) * (settings.generations or GENERATIONS)
+        left = None if settings.repeats else total - state.step
         try:
-            for reached in steps:
-                met = state.met
-                if plan.max_drop is not None and reached.layers is not judged:
-                    judged = reached.layers
-                    met = self.judge.drop(self.grade(reached)).points <= plan.max_drop
+            for reached in self._progress(self._steps(state, ray, traced), "Evolving", left):
+                met = state.met if reached.layers is state.layers else self._meets(reached)
                 if state.met and not met:
                     return state, "max-drop"
                 state = replace(reached, met=met)
                 if checkpoint:
                     checkpoint.save(state)
-                if time.monotonic() > deadline and (plan.repeats or state.step < total):
+                if time.monotonic() > deadline and (settings.repeats or state.step < total):
                     return state, "time"
         except KeyboardInterrupt:
             log.warning("Stopping: checking the best so far.")
@@ -99,41 +151,39 @@ class Run:
             return state, "interrupted"
         return state, "finished"
 
-    def _steps(self, state: State) -> Iterator[State]:
-        evolution, plan = self._evolution, self._plan
-        if plan.seeding:
-            effort = plan.generations if plan.fitness == "layer" else None
-            for step in evolution.sweep(state.step, state.layers, effort):
-                state = replace(
-                    state,
-                    step=state.step + 1,
-                    status=""
-                    if step.share is None
-                    else f"layer error {step.share:.1%} of what it was",
-                    layers={**state.layers, step.name: step.record},
-                    history=[*state.history, {"layer": step.name, "error_left": step.share}],
-                )
-                due = state.step % -(-self._sweep_steps // _TRACED_STEPS) == 0
-                if self._traced and (due or state.step == self._sweep_steps):
-                    last = state.history[-1] | self.trace(state)
-                    state = replace(state, history=[*state.history[:-1], last])
-                yield state
-        if plan.fitness == "layer":
+    def _steps(self, state: State, ray: Any, traced: bool) -> Iterator[State]:
+        layers, settings = self._layers, self._settings
+        effort = settings.generations if settings.fitness == "layer" else None
+        for step in layers.sweep(state.step, state.layers, effort) if settings.seeding else ():
+            status = "" if step.share is None else f"layer error {step.share:.1%} of what it was"
+            changed = {**state.layers, step.name: step.record}
+            state = replace(state, step=state.step + 1, status=status, layers=changed)
+            entry = {"layer": step.name, "error_left": step.share}
+            due = state.step % -(-self._sweep_steps // _TRACED_STEPS) == 0
+            if traced and (due or state.step == self._sweep_steps):
+                entry |= self._trace(state)
+            yield (state := replace(state, history=[*state.history, entry]))
+        if settings.fitness == "layer":
             return
         if state.step == self._sweep_steps:
-            if state.layers and self.guarded:
-                gained = self.judge.improves(self.grade(state), self._first_grade)
+            if state.layers and self._guarded:
+                gained = self._evaluation(state).improves(self._evaluation(State()))
                 state = state if gained else replace(state, layers={})
-            state = replace(state, step=state.step + 1, status="", order=self._order())
-            yield state
-        held_back = self.judge if self.guarded else None
-        population = Population(evolution, plan, self._selection, held_back, self._ray)
+            yield (state := replace(state, step=state.step + 1, status="", order=self._order()))
+        held_back = self._deciding if self._guarded else None
+        population = Population(layers, settings, self._selection, held_back, ray)
         yield from population.generations(state, self._sweep_steps + 1)
 
     def _order(self) -> list[str]:
-        evolution = self._evolution
-        names = {
-            layer.name: name for name, layer in evolution.pairs.items() if name in evolution.mutable
-        }
-        bits = {own: round(evolution.start.layers[name].bits.mean()) for own, name in names.items()}
-        return [names[own] for own in least_sensitive_first(evolution.job, self._reference, bits)]
+        layers = self._layers
+        names = {own: name for name, own in layers.float_names.items() if name in layers.mutable}
+        bits = {own: round(layers.start.layers[name].bits.mean()) for own, name in names.items()}
+        order = least_sensitive_first(
+            layers.plan, self._model, self._calibration, bits, self._progress
+        )
+        return [names[own] for own in order]
+
+
+def _figures(result: Evaluation) -> Figures:
+    kl, snr_db = result.closeness()
+    return Figures(score=result.score, kl=kl, snr_db=snr_db, drop=result.drop())

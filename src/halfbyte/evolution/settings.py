@@ -1,38 +1,43 @@
 """The settings of an `evolve` run that shape its result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
 from halfbyte._support.errors import HalfbyteError
-from halfbyte.recipes.settings import check_amount, check_count
+from halfbyte._support.options import Seeded, check_amount, check_count
 
 _LARGEST_POPULATION = 4096
 _MOST_GENERATIONS = 100_000
 
 
-@dataclass(frozen=True)
-class Plan:
-    """With `repeats`, model fitness goes over the layers again and again until time is up."""
+@dataclass(frozen=True, kw_only=True)
+class EvolutionSettings(Seeded):
+    fitness: str = "layer"
+    held_back: float = 0.2
+    generations: int | None = None
+    population: int = 4
+    mutation_rate: float = 0.02
+    steps: Sequence[int] = (1, 2)
+    seeding: bool = True
+    max_drop: float | None = None
+    time: float | None = None
 
-    fitness: str
-    generations: int | None
-    population: int
-    mutation_rate: float
-    steps: tuple[int, ...]
-    seeding: bool
-    held_back: float
-    max_drop: float | None
-    repeats: bool
-    seed: int
+    @property
+    def repeats(self) -> bool:
+        """Whether model fitness goes over the layers again and again until time is up."""
+        return self.fitness == "model" and self.time is not None and self.generations is None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "steps", tuple(self.steps))
         if self.fitness not in ("layer", "model"):
             raise HalfbyteError(f"--fitness is {self.fitness}; give layer or model")
         if self.fitness == "layer" and not self.seeding:
             raise HalfbyteError("--no-seeding needs --fitness model; add that")
         check_count("--generations", self.generations, most=_MOST_GENERATIONS)
         check_count("--population", self.population, most=_LARGEST_POPULATION)
-        check_count("--seed", self.seed, 0)
+        check_amount("--time", self.time, above_zero=True)
         check_amount("--max-drop", self.max_drop)
         if not (isinstance(self.mutation_rate, Real) and 0 < self.mutation_rate <= 1):
             raise HalfbyteError(f"--mutation-rate is {self.mutation_rate}; give a share, as 0.02")

@@ -9,12 +9,13 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from halfbyte._support.files import write_atomically
 from halfbyte.format.records import QuantizedLayer
+from halfbyte.scoring.evaluator import Drop
 
 _ARRAYS = ("codes", "scale", "bias")
 _FACTS = ("step", "status", "order", "ranks", "history", "met")
@@ -39,6 +40,28 @@ class State:
     ranks: list[list[float]] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)
     met: bool = False
+
+
+class Figures(TypedDict):
+    """A model's results on the samples that decide. It has a `kl` or else an `snr_db`."""
+
+    score: float
+    kl: float | None
+    snr_db: float | None
+    drop: Drop
+
+
+class Outcome(TypedDict, total=False):
+    """How a run went. It `stopped` as "finished", "time", "max-drop" or "interrupted"."""
+
+    gained: bool
+    stopped: str
+    steps: int
+    held_back: int
+    before: Figures
+    after: Figures
+    criterion: str
+    history: list[dict[str, Any]]
 
 
 def fingerprint(parts: Iterable[bytes | np.ndarray | str]) -> str:

@@ -66,7 +66,7 @@ class QuantizedLayer:
     def weight_bytes(self) -> int:
         return -(-int(self.bits.sum(dtype=np.int64)) * self.codes[0].size // 8)
 
-    def by_channel(self, values: np.ndarray) -> np.ndarray:
+    def by_channel(self, values: Any) -> Any:
         """Shape one value per output channel to broadcast against the codes."""
         return values.reshape(-1, *[1] * (self.codes.ndim - 1))
 

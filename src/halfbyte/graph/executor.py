@@ -30,11 +30,10 @@ def as_numpy(tensor: Any) -> Any:
 
 
 class Executor:
-    """Runs nodes of one model. `parameters` replaces the weight and bias of named layers."""
+    """Runs nodes of one model."""
 
     def __init__(self, model: ir.Model, device: torch.device) -> None:
         self.model, self.device = model, device
-        self.parameters: dict[str, tuple[Tensor, Tensor]] = {}
         self._constants: dict[ir.Value, Tensor] = {}
         self._single_nodes: dict[ir.Node, SingleNode] = {}
 
@@ -44,14 +43,19 @@ class Executor:
         wanted: Sequence[str],
         hook: Hook | None = None,
         nodes: Sequence[ir.Node] | None = None,
+        parameters: Mapping[str, tuple[Tensor, Tensor]] | None = None,
     ) -> Tensors:
-        """Return the wanted values. `hook` sees, and may replace, each value as it is made."""
+        """Return the wanted values. `hook` sees, and may replace, each value as it is made.
+
+        `parameters` replaces the weight and bias of named layers.
+        """
         nodes = list(self.model.graph) if nodes is None else nodes
         values = dict(feeds)
         uses = Counter([*wanted, *(name_of(value) for node in nodes for value in reads(node))])
         for node in nodes:
             names = [value.name for value in node.outputs if value.name]
-            for name, tensor in zip(names, self._apply(node, values), strict=False):
+            results = self._apply(node, values, (parameters or {}).get(name_of(node), ()))
+            for name, tensor in zip(names, results, strict=False):
                 values[name] = hook(name, tensor) if hook else tensor
             for name in map(name_of, reads(node)):
                 uses[name] -= 1
@@ -67,11 +71,12 @@ class Executor:
             self._constants[value] = laid_out(tensor) if isinstance(tensor, Tensor) else tensor
         return self._constants[value]
 
-    def _apply(self, node: ir.Node, values: Tensors) -> Sequence[Tensor]:
+    def _apply(
+        self, node: ir.Node, values: Tensors, replaced: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
         def fetch(value: ir.Value) -> Tensor:
             return values[name_of(value)] if value.name in values else self._constant(value)
 
-        replaced = self.parameters.get(name_of(node), ())
         own = node.inputs[:1] if replaced else node.inputs
         operands = [*(None if value is None else fetch(value) for value in own), *replaced]
         if (result := run_in_torch(node, operands)) is not None:
@@ -109,7 +114,7 @@ class _Opaque(torch.autograd.Function):
         energy = sum(g.square().sum() * _finite(y).square().mean() for y, g in pairs if y.numel())
         generator = torch.Generator().manual_seed(0)
         stand_ins = [
-            torch.randn(x.shape, generator=generator).to(x)
+            torch.randn(x.shape, generator=generator, dtype=torch.float32).to(x)
             * (energy / (_finite(x).square().sum() + 1e-30)).sqrt()
             for x in saved[:-count]
         ]

@@ -1,5 +1,6 @@
 """A tidy float model, with what one trial run tells about it."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from halfbyte._support.errors import HalfbyteError, brief
+from halfbyte.data.calibration import Calibration
 from halfbyte.graph.executor import Executor, Hook, Tensors, as_numpy, as_tensor
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.tidy import is_layer, tidy
@@ -39,10 +41,8 @@ class Network:
     """
 
     def __init__(self, proto: onnx.ModelProto, example: Feeds, device: torch.device) -> None:
-        self.model = tidy(proto)
-        self.graph = self.model.graph
-        self.device = device
-        self.layers = [Layer(node) for node in self.graph if is_layer(node)]
+        self.device, self.threads = device, torch.get_num_threads()
+        self._adopt(tidy(proto))
         if not self.layers:
             raise HalfbyteError(
                 "the model has no Conv, Gemm or MatMul with constant float weights outside If and "
@@ -52,11 +52,6 @@ class Network:
             if not (np.isfinite(layer.weight).all() and np.isfinite(layer.bias).all()):
                 raise HalfbyteError(f"layer {layer.name} has NaN or infinite weights; repair it")
         self.outputs = [name_of(value) for value in self.graph.outputs]
-        # After a selection, as of boxes, a quantized model's rows are no longer the float model's.
-        choices = [
-            value for node in self.graph if is_op(node, *SELECTIONS) for value in node.outputs
-        ]
-        self.after_selection = set(self._descendants(choices)) | {x.producer() for x in choices}
         self.is_random = draws_at_random(proto.graph.node)
         self.shapes: dict[str, tuple[int, ...]] = {}
 
@@ -72,6 +67,44 @@ class Network:
         longest = max(1, min(_BATCH_BYTES // max(largest, 1), _LONGEST_BATCH))
         self.batch = longest if free else self.fixed_batch or 1
 
+    def _adopt(self, model: ir.Model) -> None:
+        self.model, self.graph = model, model.graph
+        self.layers = [Layer(node) for node in self.graph if is_layer(node)]
+        self._layers = {layer.name: layer for layer in self.layers}
+        self._values: dict[str, ir.Value] = {}
+        # After a selection, as of boxes, a quantized model's rows are no longer the float model's.
+        choices = [x for node in self.graph if is_op(node, *SELECTIONS) for x in node.outputs]
+        self.after_selection = set(self._descendants(choices)) | {x.producer() for x in choices}
+
+    def copy(self) -> "Network":
+        """Return a network whose graph may be edited. The two share their weights' memory."""
+        twin = copy.copy(self)
+        twin.shapes = dict(self.shapes)
+        twin._adopt(self.model.clone())
+        return twin
+
+    def layer(self, name: str) -> Layer:
+        return self._layers[name]
+
+    def value(self, name: str) -> ir.Value:
+        if name not in self._values:
+            self._values = ir.convenience.create_value_mapping(self.graph, include_subgraphs=False)
+        return self._values[name]
+
+    @property
+    def accelerator(self) -> torch.device | None:
+        """The device, unless it is the processor, where ONNX Runtime is faster than torch."""
+        return None if self.device.type == "cpu" else self.device
+
+    def batches(
+        self, calibration: Calibration, indices: Sequence[int] | None = None
+    ) -> Iterator[Feeds]:
+        """Yield these samples, or else the fitted ones, in batches that the graph takes."""
+        for feeds in calibration.batches(
+            calibration.fitted if indices is None else indices, self.batch
+        ):
+            yield fill_batch(feeds, self.batch) if self.fixed_batch else feeds
+
     def run(self, feeds: Feeds, hook: Hook | None = None) -> list[np.ndarray]:
         """Return the outputs of the graph as it stands, computed in torch."""
         try:
@@ -84,6 +117,9 @@ class Network:
                 "between its operators"
             ) from error
         return [np.atleast_1d(as_numpy(result[name])) for name in self.outputs]
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return as_tensor(array, self.device)
 
     def tensors(self, feeds: Feeds) -> Tensors:
         return {name: as_tensor(array, self.device) for name, array in feeds.items()}

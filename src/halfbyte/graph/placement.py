@@ -1,12 +1,12 @@
 """Decide which activations are quantized."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
 from halfbyte.format.records import DENSE
-from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 from halfbyte.onnxkit.nodes import (
     Editor,
@@ -15,6 +15,7 @@ from halfbyte.onnxkit.nodes import (
     attribute,
     is_op,
     name_of,
+    operand,
     produced_by,
     sole_consumer,
 )
@@ -27,35 +28,36 @@ _COMPUTING = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmo
               "HardSigmoid", "LeakyRelu", "Relu")  # fmt: skip
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Quantizer:
-    """Values that share one grid. `readers` are the layers whose input width it sets."""
+    """The names of values that share one grid, and of the `readers` whose input width it sets.
 
-    members: list[ir.Value]
+    `measured` is the member whose distribution counts: the last one that all uses go through. If
+    it `is_copy`, only the readers see the grid, and all else sees the value as it was.
+    """
+
+    members: tuple[str, ...]
+    measured: str
     bits: int = 8
-    readers: list[Layer] = field(default_factory=list)
+    readers: tuple[str, ...] = ()
     feeds_layers: bool = True
+    is_copy: bool = False
 
-    @property
-    def measured(self) -> ir.Value:
-        """The member whose distribution counts: the last one that all uses go through."""
-        value = self.members[0]
-        while (node := sole_consumer(value)) and len(node.outputs) == 1:
-            if node.outputs[0] not in self.members:
-                break
-            value = node.outputs[0]
-        return value
+    @classmethod
+    def on(cls, value: ir.Value, **fields: Any) -> "Quantizer":
+        is_copy = produced_by(value, "Identity") is not None
+        return cls((name_of(value),), name_of(value), is_copy=is_copy, **fields)
 
-    @property
-    def is_copy(self) -> bool:
-        """Whether only `readers` see the grid, and all else the value as it was."""
-        return all(produced_by(value, "Identity") for value in self.members)
-
-    def absorb(self, other: "Quantizer") -> None:
-        self.members += other.members
-        self.readers += other.readers
-        self.bits = max(self.bits, other.bits)
-        self.feeds_layers |= other.feeds_layers
+    @classmethod
+    def joined(cls, parts: Sequence["Quantizer"]) -> "Quantizer":
+        return cls(
+            tuple(name for part in parts for name in part.members),
+            parts[0].measured,
+            max(part.bits for part in parts),
+            tuple(name for part in parts for name in part.readers),
+            any(part.feeds_layers for part in parts),
+            all(part.is_copy for part in parts),
+        )
 
 
 def _selects(node: ir.Node) -> bool:
@@ -64,62 +66,69 @@ def _selects(node: ir.Node) -> bool:
 
 
 def place_for_integer_kernels(
-    network: Network, layers: Sequence[Layer], input_bits: Mapping[str, int]
-) -> list[Quantizer]:
+    network: Network, input_bits: Mapping[str, int]
+) -> tuple[Quantizer, ...]:
     """Quantize each layer's input, each convolution's output, and the 8-bit stream between them.
 
-    A layer that reads a float value, or fewer bits than the stream's other readers, gets an
-    Identity node whose output is its own copy.
+    This edits the graph: a layer that reads a float value, or fewer bits than the stream's other
+    readers, gets an Identity node whose output is its own copy.
     """
     graph, editor = network.graph, Editor(network.graph)
-    by_node = {layer.node: layer for layer in layers}
-    inner = ancestors(layer.input for layer in layers)
-    point_of: dict[ir.Value, Quantizer] = {}
+    by_node = {layer.node: layer for layer in network.layers if layer.name in input_bits}
+    inner = ancestors(layer.input for layer in by_node.values())
+    first: dict[ir.Value, ir.Value] = {}  # For each quantized value, the first on its grid.
+    found: dict[ir.Value, Quantizer] = {}
     copies: dict[tuple[ir.Value, int], ir.Value] = {}
 
-    def start(value: ir.Value, bits: int = 8, feeds_layers: bool = True) -> None:
-        point_of[value] = Quantizer([value], bits, feeds_layers=feeds_layers)
+    def start(value: ir.Value, feeds_layers: bool = True) -> None:
+        first[value], found[value] = value, Quantizer.on(value, feeds_layers=feeds_layers)
+
+    def measured(value: ir.Value) -> ir.Value:
+        node = sole_consumer(value)
+        passes = node and len(node.outputs) == 1 and first.get(node.outputs[0]) is first[value]
+        return measured(node.outputs[0]) if node and passes else value
 
     def is_private(value: ir.Value, bits: int) -> bool:
         """Say whether layers of this input width are all that read the value's grid."""
         widths = [input_bits.get(name_of(node)) for node in value.consumers()]
-        sole = point_of[value].measured is value and not value.is_graph_output()
+        sole = measured(first[value]) is value and not value.is_graph_output()
         return sole and all(width == bits for width in widths)
 
     for node in list(graph):
         if (layer := by_node.get(node)) and not layer.transposed:  # That has no integer kernel.
             source, bits = layer.input, input_bits[layer.name]
-            if source not in point_of or (bits < 8 and not is_private(source, bits)):
+            if source not in first or (bits < 8 and not is_private(source, bits)):
                 if (source, bits) not in copies:
                     copy = copies[source, bits] = editor.op("Identity", source)
                     network.shapes[name_of(copy)] = network.shapes[name_of(source)]
                     start(copy)
                 node.replace_input_with(0, copies[source, bits])
-            point_of[layer.input].bits = bits
-            point_of[layer.input].readers.append(layer)
+            own = found[first[layer.input]]
+            found[first[layer.input]] = replace(own, bits=bits, readers=(*own.readers, layer.name))
             # Matrix products have integer kernels with float output; convolutions have none.
             if is_op(node, "Conv") or (node in inner and not is_op(node, DENSE)):
                 start(after_clamp(layer.output), feeds_layers=node in inner)
-        elif node not in inner or node.outputs[0] in point_of:
+        elif node not in inner or node.outputs[0] in first:
             continue
-        elif _selects(node) and node.inputs[0] in point_of:
-            point = point_of[node.inputs[0]]
-            for output in node.outputs:
-                if name_of(output) in network.shapes:
-                    point.members.append(output)
-                    point_of[output] = point
-        elif is_op(node, *_COMPUTING) and all(value in point_of for value in node.inputs):
+        elif _selects(node) and (head := first.get(operand(node, 0))) is not None:
+            outputs = [value for value in node.outputs if name_of(value) in network.shapes]
+            first |= dict.fromkeys(outputs, head)
+            members = (*found[head].members, *map(name_of, outputs))
+            found[head] = replace(found[head], members=members)
+        elif is_op(node, *_COMPUTING) and all(value in first for value in node.inputs):
             start(after_clamp(node.outputs[0]))
     graph.sort()
-    return list(dict.fromkeys(point_of.values()))
+    return tuple(replace(x, measured=name_of(measured(head))) for head, x in found.items())
 
 
-def place_on_outputs(network: Network, output_bits: Mapping[str, int]) -> list[Quantizer]:
+def place_on_outputs(network: Network, output_bits: Mapping[str, int]) -> tuple[Quantizer, ...]:
     """Banner et al.'s setting: each layer's output, after its ReLU, and pooling at 8 bits."""
-    points = []
+    found = []
     for node in network.graph:
         if name_of(node) in output_bits:
-            points.append(Quantizer([after_clamp(node.outputs[0])], output_bits[name_of(node)]))
+            found.append(
+                Quantizer.on(after_clamp(node.outputs[0]), bits=output_bits[name_of(node)])
+            )
         elif is_op(node, "AveragePool", "GlobalAveragePool", "MaxPool"):
-            points.append(Quantizer([node.outputs[0]]))
-    return [point for point in points if name_of(point.measured) in network.shapes]
+            found.append(Quantizer.on(node.outputs[0]))
+    return tuple(quantizer for quantizer in found if quantizer.measured in network.shapes)

@@ -29,7 +29,7 @@ class Grid:
     def spanning(cls, least: Tensor, most: Tensor, bits: Tensor | int) -> Grid:
         """Return 2^bits levels from `least` to `most`, shifted so that zero is one of them."""
         least, most = least.clamp(max=0), most.clamp(min=0)
-        top = 2.0 ** torch.as_tensor(bits, device=least.device) - 1
+        top = 2.0 ** torch.as_tensor(bits, dtype=least.dtype, device=least.device) - 1
         scale = ((most - least) / top).clamp(min=MIN_SCALE)
         low = (least / scale).round()
         return cls(scale, low, low + top)
@@ -48,14 +48,22 @@ class Grid:
 
     def steps(self, values: Tensor) -> Tensor:
         """Return the nearest step of each value. Ties go to even, as in ONNX."""
-        steps = (values / self.scale).round_()
+        steps = values / self.scale
+        if steps.requires_grad:
+            return straight_through_round(steps).clamp(self.low, self.high)
         if self.low.ndim == 0:  # Scalar bounds take torch's vectorised path.
-            return steps.clamp_(self.low.item(), self.high.item())
-        return steps.clamp_(self.low, self.high)
+            return steps.round_().clamp_(self.low.item(), self.high.item())
+        return steps.round_().clamp_(self.low, self.high)
 
     def snap(self, values: Tensor) -> Tensor:
         """Return the nearest grid value of each value."""
-        return self.steps(values).mul_(self.scale)
+        steps = self.steps(values)
+        return steps * self.scale if steps.requires_grad else steps.mul_(self.scale)
+
+
+def straight_through_round(values: Tensor) -> Tensor:
+    """Round, with the gradient of doing nothing: rounding's own is zero, and teaches nothing."""
+    return values.detach().round() + (values - values.detach())
 
 
 def power_of_two(scale: Tensor) -> Tensor:
@@ -89,7 +97,9 @@ def squared_errors(
     that lies beyond the grid's ends counts `clip_penalty` times.
     """
     fields = torch.broadcast_tensors(grids.scale, grids.low, grids.high, rows[:, :1])[:3]
-    weights = torch.ones(1, rows.shape[1]) if importance is None else torch.atleast_2d(importance)
+    weights = (
+        rows.new_ones(1, rows.shape[1]) if importance is None else torch.atleast_2d(importance)
+    )
     errors = np.empty(fields[0].shape, np.float32)
     arrays = [as_array(tensor) for tensor in (rows, weights, *fields)]
     penalty = np.float32(clip_penalty - 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -88,8 +89,8 @@ def search_range(summary: Summary, bits: int) -> tuple[Grid, float]:
     limits = torch.stack([summary.least.min().clamp(max=0), summary.most.max().clamp(min=0)])
     alpha = optimal_alpha(bits, "gauss") * summary.values.abs().mean()
     inner = (alpha / 2 / limits.abs().max()).nan_to_num(1).clamp(0.01, 0.5)
-    coarse = inner ** torch.linspace(0, 1, _CANDIDATES, device=inner.device)
-    fine = inner ** (torch.linspace(-1, 1, 7, device=inner.device) / _CANDIDATES)
+    spaced = partial(torch.linspace, dtype=inner.dtype, device=inner.device)
+    coarse, fine = inner ** spaced(0, 1, _CANDIDATES), inner ** (spaced(-1, 1, 7) / _CANDIDATES)
     moves = [([0, 1], coarse), ([0, 1], fine)]
     if limits[0] < 0:
         moves[1:1] = [([side], coarse / coarse[_CANDIDATES // 2]) for side in (0, 1)]

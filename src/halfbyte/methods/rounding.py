@@ -104,7 +104,7 @@ def round_on_best_scale(objective: Objective, grid: Grid, least: Tensor) -> tupl
     trials = min(_TRIAL_PRODUCTS // (groups * outputs * inputs**2), _MOST_TRIALS)
     if trials < 3:
         return round_with_feedback(objective, grid), grid.scale
-    stretch = torch.linspace(0.92, 1.16, trials, device=least.device)
+    stretch = torch.linspace(0.92, 1.16, trials, dtype=least.dtype, device=least.device)
     scale = at_least(grid.scale * stretch, least).view(groups, -1, 1)
     ideal, low, high = (
         x.repeat_interleave(trials, 1) for x in (objective.ideal, grid.low, grid.high)

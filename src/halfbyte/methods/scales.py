@@ -24,7 +24,9 @@ def search_scales(
     tail, which takes a tenth off the error at 4 bits.
     """
     # Narrow grids gain from clipping most of the range, wide ones only a little of it.
-    shrink = (0.2 + 0.08 * high.log2()) ** torch.linspace(0, 1, candidates, device=rows.device)
+    shrink = (0.2 + 0.08 * high.log2()) ** torch.linspace(
+        0, 1, candidates, dtype=rows.dtype, device=rows.device
+    )
     ends = torch.stack(rows.aminmax(dim=1), 1)
     scales = [sign * Grid.covering(sign * ends, low, high).scale * shrink for sign in (1, -1)]
     grids = Grid(torch.cat(scales, 1), low, high)
@@ -69,7 +71,9 @@ class ScaleRule:
             scale, errors = search_scales(rows, low, high, importance, candidates)
             return at_least(scale.view_as(least), least), errors.view_as(least)
         count = _SHARED_OCTAVES * (1 if self.kind == "fixed-point" else 4) + 1
-        shrink = torch.linspace(0, -_SHARED_OCTAVES, count, device=rows.device).exp2()
+        shrink = torch.linspace(
+            0, -_SHARED_OCTAVES, count, dtype=rows.dtype, device=rows.device
+        ).exp2()
         scales = (self.covering(weight).max() * shrink).clamp(min=self._allowed(least).max())
         errors = squared_errors(rows, Grid(scales[None], low, high), importance, _CLIP_PENALTY)
         best = self.total(errors).argmin()

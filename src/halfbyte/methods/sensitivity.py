@@ -1,35 +1,11 @@
-"""How much an error inside the network costs at its output, to second order.
-
-For a random output direction v whose covariance is the output's Fisher information, the gradient
-g = ∂(v·y)/∂x has E[(g·δ)²] = 2·KL for a small change δ of x.
-"""
+"""How much an error inside the network costs at its output, to second order. See `Task.probe`."""
 
 import torch
 from torch import Tensor
 
 from halfbyte.methods.ranges import Summary
-from halfbyte.scoring.metrics import are_probabilities
 
-# Calibration images are often ones that the model has memorised. Softening its confidence brings
-# their Fisher information closer to that of unseen ones.
-_TEMPERATURE = 1.5
-_ISOTROPIC_SHARE = 0.05
 _WIDEST_COVARIANCE = 4096
-
-
-def probe_loss(output: Tensor, generator: torch.Generator) -> Tensor:
-    """Return v·y: by KL for class scores, and by error relative to the variance for the rest."""
-    noise = torch.randn(output.shape, generator=generator).to(output)
-    if output.ndim < 2 or output.shape[1] < 2 or output[0].numel() != output.shape[1]:
-        size = output[0].numel() if output.ndim else 1
-        spread = output.detach().std(correction=0) if size > 1 else output.detach().abs().mean()
-        return (noise * output).sum() / (spread * size**0.5 + 1e-12)
-    if are_probabilities(output.numpy(force=True)):
-        output = (output + 1e-30).log()
-    chances = (output.detach() / _TEMPERATURE).softmax(1)
-    chances = chances.lerp(torch.full_like(chances, 1 / output.shape[1]), _ISOTROPIC_SHARE)
-    direction = chances.sqrt() * noise
-    return ((direction - chances * direction.sum(1, keepdim=True)) * output).sum()
 
 
 def coherent_energy(gradient: Tensor, output: Tensor) -> Tensor:
@@ -62,9 +38,9 @@ def innovation(summary: Summary, kernel: tuple[int, ...], groups: int) -> Tensor
     if 1 < width <= _WIDEST_COVARIANCE:
         awake = variance[:width] > 0
         unit = torch.nn.functional.normalize(centred[:width][awake], dim=1)
-        correlation = unit @ unit.T + 0.01 * torch.eye(len(unit), device=unit.device)
+        correlation = unit @ unit.T + 0.01 * torch.eye(len(unit)).to(unit)
         # Regression on j channels explains j of the sample's degrees of freedom by chance.
-        freedom = 1 - torch.arange(len(unit), device=unit.device) / sampled
+        freedom = 1 - torch.arange(len(unit)).to(unit) / sampled
         pivots = torch.linalg.cholesky(correlation).diagonal().square() / freedom
         share *= float(pivots.mean().nan_to_num(1).clamp(max=1))
     return variance * share

@@ -14,7 +14,7 @@ _LEAST_EFFECT = 0.01
 
 
 @dataclass(frozen=True)
-class Reading:
+class LayerInput:
     """A layer and its input. `squares` and `peaks` are the sum of squares and the largest size of
     the taps, as [groups, outputs, inputs]. `sensitivity` is [groups, outputs, 1]."""
 
@@ -25,7 +25,7 @@ class Reading:
     sensitivity: Tensor
 
     @classmethod
-    def of(cls, summary: Summary, weight: Tensor, groups: int, sensitivity: Tensor) -> "Reading":
+    def of(cls, summary: Summary, weight: Tensor, groups: int, sensitivity: Tensor) -> "LayerInput":
         taps = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
         squares, peaks = taps.square().sum(3).double(), taps.abs().amax(3).double()
         return cls(summary, squares, peaks, taps.shape[3], sensitivity.view(groups, -1, 1).double())
@@ -73,7 +73,7 @@ class Reading:
         unit = (share.sqrt() * effect.max() / norm).where(norm > 0, reach).float()
         return shift, unit.where(unit.isfinite() & (unit > 0), 1)
 
-    def converted(self, shift: Tensor, unit: Tensor) -> "Reading":
+    def converted(self, shift: Tensor, unit: Tensor) -> "LayerInput":
         columns = unit.view(len(self.squares), 1, -1).double()
         return replace(
             self,

@@ -1,1 +1,3 @@
-"""One recipe for each `--method`."""
+"""A recipe is a list of stages. Each `--method` is a file with a function `stages`."""
+
+METHODS = ("auto", "aciq", "nearest")

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from halfbyte.format.records import ActivationGrid, QuantizedLayer
 from halfbyte.graph.layers import Layer
+from halfbyte.graph.network import Network
 from halfbyte.methods.fitting import Fit, LayerFitness, fit_wide_layer
 from halfbyte.methods.grid import Grid
 from halfbyte.methods.moments import Moments, MomentSums, window_moments
 from halfbyte.methods.rounding import tap_emphasis
 from halfbyte.methods.scales import ScaleRule
 from halfbyte.onnxkit.nodes import name_of
-from halfbyte.recipes.job import Job
 from halfbyte.recipes.observation import Targets
 from halfbyte.simulate.recording import layer_record, least_scale
 
@@ -42,7 +42,7 @@ class LayerProblem:
     layer is held near its trained weights.
     """
 
-    job: Job
+    network: Network
     layer: Layer
     weight: np.ndarray
     bias: np.ndarray
@@ -57,9 +57,9 @@ class LayerProblem:
     offset: Tensor | None = None
     guarded: bool = False
 
-    def fit(self, inputs: Iterable[Tensor]) -> QuantizedLayer:
+    def fit(self, inputs: Iterable[Tensor], seed: int) -> QuantizedLayer:
         if fitness := self.fitness(inputs):
-            return self.record(fitness.fit(self.job.settings.seed))
+            return self.record(fitness.fit(seed))
         x, y = (torch.cat(side, 1) for side in zip(*self._blocks(inputs), strict=True))
         return self.record(fit_wide_layer(self._matrix(), x, y, self._rule(), self.guarded))
 
@@ -73,8 +73,8 @@ class LayerProblem:
 
     def unpack(self, record: QuantizedLayer) -> tuple[Tensor, Tensor]:
         """Return a record's codes and scales in the shapes of a `Fit`."""
-        scale = self.job.tensor(record.scale).expand(self.layer.channels)
-        return self.layer.to_matrix(self.job.tensor(record.codes)).float(), self._by_row(scale)
+        scale = self.network.tensor(record.scale).expand(self.layer.channels)
+        return self.layer.to_matrix(self.network.tensor(record.codes)).float(), self._by_row(scale)
 
     def record(self, fit: Fit) -> QuantizedLayer:
         scale = fit.scale if self.scales == "channel" else fit.scale.max()
@@ -83,26 +83,26 @@ class LayerProblem:
 
     @property
     def _unaligned(self) -> bool:
-        return self.layer.node in self.job.network.after_selection
+        return self.layer.node in self.network.after_selection
 
     def _by_row(self, values: Tensor) -> Tensor:
         return values.reshape(self.layer.groups, -1, 1)
 
     def _matrix(self) -> Tensor:
-        matrix = self.layer.to_matrix(self.job.tensor(self.weight))
+        matrix = self.layer.to_matrix(self.network.tensor(self.weight))
         return matrix if self.offset is None else matrix - self._by_row(self.offset)
 
     def _rule(self) -> ScaleRule:
-        floor = least_scale(self.job.tensor(self.bias), self.input_grid)
+        floor = least_scale(self.network.tensor(self.bias), self.input_grid)
         finest = Grid(*map(self._by_row, (floor, *self.limits)))
         return ScaleRule(finest, self.scales, self.sensitivity)
 
     def _moments(self, inputs: Iterable[Tensor]) -> Moments:
-        shape = self.job.network.shapes[name_of(self.layer.input)]
+        shape = self.network.shapes[name_of(self.layer.input)]
         whole = self.targets.whole == {shape[2:]} and self.layer.keeps_size(shape)
         if whole and min(shape[2:]) >= 3 and self.offset is None and not self._unaligned:
             maps = self._values(torch.cat([x.permute(2, 3, 0, 1) for x in inputs], 2))
-            y = self._scaled(torch.cat([self.job.tensor(rows) for rows in self.targets.rows]))
+            y = self._scaled(torch.cat([self.network.tensor(rows) for rows in self.targets.rows]))
             return window_moments(maps, y.view(-1, *shape[2:], y.shape[1]).movedim(0, 2))
         sums = MomentSums()
         for x, y in self._blocks(inputs):
@@ -119,7 +119,7 @@ class LayerProblem:
 
     def _blocks(self, inputs: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield patches and targets by group, in blocks long enough to multiply at full speed."""
-        job, layer, targets = self.job, self.layer, self.targets
+        network, layer, targets = self.network, self.layer, self.targets
         zero = 0 if self.input_grid is None else int(self.input_grid.zero_point)
         held: list[tuple[Tensor, Tensor]] = []
 
@@ -127,8 +127,8 @@ class LayerProblem:
             x = self._values(torch.cat([x for x, _ in held], 1))
             if self._unaligned:  # Aim at what the float weights make of these same inputs.
                 y = (
-                    x @ layer.to_matrix(job.tensor(self.weight)).mT
-                    + self._by_row(job.tensor(self.bias)).mT
+                    x @ layer.to_matrix(network.tensor(self.weight)).mT
+                    + self._by_row(network.tensor(self.bias)).mT
                 )
             else:
                 y = self._scaled(torch.cat([y for _, y in held]))
@@ -144,7 +144,9 @@ class LayerProblem:
                 wanted = min(count, -(-rows_wanted(layer) // len(targets.rows)))
                 positions = np.arange(wanted) * count // max(wanted, 1)
             if len(positions):
-                held.append((layer.patches(batch, job.tensor(positions), zero), job.tensor(rows)))
+                held.append(
+                    (layer.patches(batch, network.tensor(positions), zero), network.tensor(rows))
+                )
             if sum(x.numel() for x, _ in held) >= _BLOCK_ELEMENTS:
                 yield joined()
         if held:

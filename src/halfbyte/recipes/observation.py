@@ -11,14 +11,18 @@ import torch
 from torch import Tensor
 
 from halfbyte._support.errors import HalfbyteError
+from halfbyte._support.frozen import ReadOnly
+from halfbyte._support.progress import Tracker
 from halfbyte._support.spill import MemoryBudget, SpillBuffer
+from halfbyte.data.calibration import Calibration
 from halfbyte.graph.executor import Executor
 from halfbyte.graph.layers import Layer, as_rows
+from halfbyte.graph.network import Network
 from halfbyte.methods.ranges import Summary, lifted
-from halfbyte.methods.sensitivity import coherent_energy, probe_loss
+from halfbyte.methods.sensitivity import coherent_energy
 from halfbyte.onnxkit.batching import sample_count
 from halfbyte.onnxkit.nodes import name_of, reads
-from halfbyte.recipes.job import Job
+from halfbyte.tasks import recognise
 
 _SUMMARY_ELEMENTS = 1 << 18
 _SUMMARY_POSITIONS = 1024
@@ -60,53 +64,60 @@ def joined_targets(parts: Sequence[Targets], budget: MemoryBudget) -> Targets:
     return joined
 
 
-@dataclass
-class Observations:
+@dataclass(frozen=True)
+class Observations(ReadOnly):
     """`summaries` is keyed by value name, the others by layer name.
 
     `coherence` is how much more a smooth error in the output costs than white noise. The
     `sensitivities` of output channels include it.
     """
 
-    summaries: dict[str, Summary]
-    targets: dict[str, Targets]
-    sensitivities: dict[str, Tensor]
-    coherence: dict[str, float]
+    summaries: Mapping[str, Summary] = field(default_factory=dict)
+    targets: Mapping[str, Targets] = field(default_factory=dict)
+    sensitivities: Mapping[str, Tensor] = field(default_factory=dict)
+    coherence: Mapping[str, float] = field(default_factory=dict)
 
 
-def observe(
-    job: Job, watched: Mapping[str, Watch], target_rows: Mapping[Layer, int] | None = None
-) -> Observations:
-    """Run the float model once. With `target_rows`, also keep that many output rows of each layer
-    and measure sensitivities on the first samples."""
-    target_rows = target_rows or {}
-    if job.observed is None:
-        return _observe(job, watched, target_rows)
-    # Input widths decide where copies are placed, and so what a value's name stands for.
-    placement = tuple(width.activations for width in job.widths.values())
-    key = placement, *watched.items(), *((x.name, rows) for x, rows in target_rows.items())
-    seen = job.observed.pop(key, None)
-    job.observed.clear()
-    seen = job.observed[key] = seen or _observe(job, watched, target_rows)
-    return Observations(*map(dict, vars(seen).values()))  # Recipes replace and remove entries.
+class Observer:
+    """Runs float models on the fitted samples. Asked the same twice in a row, it runs once."""
 
+    def __init__(self, calibration: Calibration, seed: int, progress: Tracker) -> None:
+        self._calibration, self._seed, self._progress = calibration, seed, progress
+        self._last: dict[object, Observations] = {}
 
-def _observe(
-    job: Job, watched: Mapping[str, Watch], target_rows: Mapping[Layer, int]
-) -> Observations:
-    observer = _Observer(job, watched, target_rows)
-    executor, seen = Executor(job.network.model, job.network.device), 0
-    wanted = job.network.steady_outputs(also_selected=True)
-    for feeds in job.progress(job.batches(), "Running the float model", job.batch_count):
-        probing = bool(target_rows) and seen < _PROBED_SAMPLES
-        observer.start_batch(sample_count(feeds, job.network.batch), probing)
-        with torch.set_grad_enabled(probing):
-            inputs = {name: observer.see(name, x) for name, x in job.network.tensors(feeds).items()}
-            outputs = executor.run(inputs, wanted, observer.see)
-            if probing:
-                observer.probe(outputs.values())
-        seen += sample_count(feeds, job.network.batch)
-    return observer.result()
+    def observe(
+        self,
+        network: Network,
+        watched: Mapping[str, Watch],
+        rows: Mapping[Layer, int] | None = None,
+    ) -> Observations:
+        """With `rows`, also keep that many output rows of each layer, and measure sensitivities on
+        the first samples."""
+        rows = rows or {}
+        wiring = (tuple(map(name_of, (*node.inputs, *node.outputs))) for node in network.graph)
+        key = *wiring, *watched.items(), *((layer.name, count) for layer, count in rows.items())
+        if key not in self._last:
+            self._last.clear()
+            self._last[key] = self._run(network, watched, rows)
+        return self._last[key]
+
+    def _run(
+        self, network: Network, watched: Mapping[str, Watch], rows: Mapping[Layer, int]
+    ) -> Observations:
+        calibration, executor = self._calibration, Executor(network.model, network.device)
+        recorder, seen = _Recorder(calibration, self._seed, watched, rows), 0
+        wanted = network.steady_outputs(also_selected=True)
+        batches, total = network.batches(calibration), -(-len(calibration.fitted) // network.batch)
+        for feeds in self._progress(batches, "Running the float model", total):
+            probing = bool(rows) and seen < _PROBED_SAMPLES
+            recorder.start_batch(count := sample_count(feeds, network.batch), probing)
+            with torch.set_grad_enabled(probing):
+                inputs = {name: recorder.see(name, x) for name, x in network.tensors(feeds).items()}
+                outputs = executor.run(inputs, wanted, recorder.see)
+                if probing:
+                    recorder.probe(outputs.values())
+            seen += count
+        return recorder.result(network)
 
 
 def _known_name(value: ir.Value) -> str:
@@ -117,7 +128,7 @@ def _known_name(value: ir.Value) -> str:
 
 
 @dataclass
-class _Seen:
+class _Statistics:
     """What has been gathered of one watched activation. `energy` is its squared gradient."""
 
     samples: list[Tensor] = field(default_factory=list)
@@ -142,18 +153,23 @@ class _Seen:
         return Summary(values, least, most, self.count, sensitivity, self.smoothness)
 
 
-class _Observer:
-    def __init__(self, job: Job, watched: Mapping[str, Watch], rows: Mapping[Layer, int]) -> None:
-        self._watched, self._rows, self._graph = watched, rows, job.network.graph
+class _Recorder:
+    def __init__(
+        self,
+        calibration: Calibration,
+        seed: int,
+        watched: Mapping[str, Watch],
+        rows: Mapping[Layer, int],
+    ) -> None:
+        self._watched, self._rows = watched, rows
         self._layers = {name_of(layer.output): layer for layer in rows}
-        self._total = len(job.calibration.fitted)
-        self._generator = torch.Generator().manual_seed(job.settings.seed)
-        budget = job.calibration.budget
+        self._total, budget = len(calibration.fitted), calibration.budget
+        self._generator = torch.Generator().manual_seed(seed)
         self._targets = {
             layer.name: Targets(SpillBuffer(budget), SpillBuffer(budget)) for layer in rows
         }
         self._outputs: dict[str, Tensor] = {}
-        self._seen: dict[str, _Seen] = defaultdict(_Seen)
+        self._seen: dict[str, _Statistics] = defaultdict(_Statistics)
         # By layer and batch: the output's squared gradient, its variance, and `coherent_energy`.
         self._probes: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
 
@@ -186,7 +202,7 @@ class _Observer:
         jitter = torch.randint(1 << 40, (count,), generator=self._generator) % edges.diff()
         return (edges[:-1] + jitter).to(rows.device)
 
-    def _summarise(self, seen: _Seen, rows: Tensor) -> None:
+    def _summarise(self, seen: _Statistics, rows: Tensor) -> None:
         if not len(rows):
             return
         wanted = max(_SUMMARY_ELEMENTS // rows.shape[1], _SUMMARY_POSITIONS)
@@ -201,9 +217,11 @@ class _Observer:
         seen.count += len(rows)
 
     def probe(self, outputs: Iterable[Tensor]) -> None:
-        losses = [
-            probe_loss(y.float(), self._generator) for y in outputs if y.requires_grad and y.numel()
-        ]
+        losses = []
+        for y in (y.float() for y in outputs if y.requires_grad and y.numel()):
+            noise = torch.randn(y.shape, generator=self._generator, dtype=y.dtype).to(y.device)
+            task = recognise([y.numpy(force=True)], len(y) if y.ndim else 1)
+            losses.append(task.probe(y, noise))
         if losses:
             torch.stack(losses).sum().backward()
 
@@ -218,17 +236,16 @@ class _Observer:
             probe = g.square().sum((0, 1)), y.var((0, 1), correction=0), coherent_energy(g, y)
             self._probes[layer.name].append(probe)
 
-    def result(self) -> Observations:
-        values = ir.convenience.create_value_mapping(self._graph, include_subgraphs=False)
+    def result(self, network: Network) -> Observations:
         summaries = {
-            name: seen.summary(_known_name(values[name]), self._watched[name].bounds)
+            name: seen.summary(_known_name(network.value(name)), self._watched[name].bounds)
             for name, seen in self._seen.items()
         }
-        result = Observations(summaries, self._targets, {}, {})
+        sensitivities, coherence = {}, {}
         for name, probes in self._probes.items():
             parts = (reduce(torch.add, part) for part in zip(*probes, strict=True))
             energy, variance, (smooth, white) = parts
-            coherence = result.coherence[name] = float((smooth / white).nan_to_num(1).clamp(1, 100))
+            coherence[name] = float((smooth / white).nan_to_num(1).clamp(1, 100))
             if 0 < energy.sum() < math.inf:
-                result.sensitivities[name] = lifted(energy, variance, _IDLE_SHARE) * coherence
-        return result
+                sensitivities[name] = lifted(energy, variance, _IDLE_SHARE) * coherence[name]
+        return Observations(summaries, self._targets, sensitivities, coherence)

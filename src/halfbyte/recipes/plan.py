@@ -1,94 +1,131 @@
-"""Which activations get a grid, and which layers depart from the usual fit, and why."""
+"""All that has been decided so far. A stage never changes a plan; it returns a new one."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 
-import onnx_ir as ir
-import torch
+from torch import Tensor
 
+from halfbyte._support.frozen import ReadOnly
+from halfbyte._support.progress import Tracker
+from halfbyte.data.calibration import Calibration
+from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.graph.layers import Layer
+from halfbyte.graph.network import Network
 from halfbyte.graph.placement import Quantizer
+from halfbyte.methods.grid import Grid
 from halfbyte.methods.ranges import Summary
 from halfbyte.onnxkit.nodes import after_clamp, name_of
-from halfbyte.recipes.job import Job
-from halfbyte.recipes.observation import Observations
-from halfbyte.recipes.settings import FLOAT, Width
+from halfbyte.recipes.observation import Observations, Observer
+from halfbyte.recipes.settings import Settings, Width
+from halfbyte.simulate.recording import grid_record
 
 
-@dataclass
-class Plan:
-    """`twins` holds the layers to quantize, in sets that get one record, in the order to fit them.
+@dataclass(frozen=True)
+class Plan(ReadOnly):
+    """Layers and values go by name, since a stage that edits the graph edits a copy of it."""
 
-    `rounded` layers get their nearest 8-bit codes and keep their bias. `guarded` ones are fitted,
-    but held near their trained weights. `reasons` says by name why a layer runs in float.
-    """
+    network: Network
+    settings: Settings
+    widths: Mapping[str, Width]  # Of each layer that is to be quantized.
+    quantizers: tuple[Quantizer, ...] = ()
+    twins: tuple[tuple[str, ...], ...] = ()  # Layers in sets that get one record, in fitting order.
+    observed: Observations = field(default_factory=Observations)
+    rounded: frozenset[str] = frozenset()  # These get their nearest codes, and keep their bias.
+    guarded: frozenset[str] = frozenset()  # These are fitted, but held near their trained weights.
+    reasons: Mapping[str, str] = field(default_factory=dict)  # Why a layer runs in float.
+    input_factors: Mapping[str, Tensor] = field(default_factory=dict)
+    output_factors: Mapping[str, Tensor] = field(default_factory=dict)
+    factor_bytes: int = 0  # What storing the factors takes.
+    grids: Mapping[str, ActivationGrid] = field(default_factory=dict)  # By value.
+    bits: Mapping[str, Tensor] = field(default_factory=dict)  # By layer and channel.
+    records: Mapping[str, QuantizedLayer] = field(default_factory=dict)
 
-    points: list[Quantizer]
-    twins: list[list[Layer]]
-    seen: Observations
-    rounded: set[Layer] = field(default_factory=set)
-    guarded: set[Layer] = field(default_factory=set)
-    reasons: dict[str, str] = field(default_factory=dict)
+    @classmethod
+    def start(
+        cls, network: Network, settings: Settings, fixed: Mapping[str, Width] | None = None
+    ) -> "Plan":
+        """Return the plan that has only its widths: those of `settings`, or else the `fixed`."""
+        names = [layer.name for layer in network.layers]
+        return cls(network, settings, settings.widths(names, network.end_layers(), fixed or {}))
 
-    def summary(self, value: ir.Value) -> Summary:
-        return self.seen.summaries[name_of(value)]
+    def made(self, calibration: Calibration, observer: Observer, progress: Tracker) -> Quantization:
+        """Take the plan through the stages of its method."""
+        plan, recipe = self, import_module(f"halfbyte.recipes.{self.settings.method}")
+        for stage in recipe.stages(calibration, observer, progress):
+            plan = stage(plan)
+        return plan.quantization()
 
-    def point(self, value: ir.Value) -> Quantizer | None:
-        return next((point for point in self.points if value in point.members), None)
+    def quantization(self) -> Quantization:
+        records, grids, reasons = dict(self.records), dict(self.grids), dict(self.reasons)
+        return Quantization(self.network.model, records, grids, reasons=reasons)
 
-    def tie(self, values: Iterable[Sequence[ir.Value]]) -> None:
-        """Give each set of equal values one grid, and twin layers the same measurements."""
-        for equal in values:
-            points = list(dict.fromkeys(filter(None, map(self.point, equal))))
-            if len(points) > 1 and self._pool([point.measured for point in points]):
-                for other in points[1:]:
-                    points[0].absorb(other)
-                    self.points.remove(other)
-        for layers in (layers for layers in self.twins if len(layers) > 1):
-            self._pool([layer.input for layer in layers])
-            names, found = [layer.name for layer in layers], self.seen.sensitivities
-            if measured := [found[name] for name in names if name in found]:
-                found |= dict.fromkeys(names, torch.stack(measured).mean(0))
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers to quantize, in the order they run."""
+        return [layer for layer in self.network.layers if layer.name in self.widths]
 
-    def _pool(self, values: Sequence[ir.Value]) -> bool:
-        distinct = list({id(x): x for x in map(self.summary, values)}.values())
-        if len({len(summary.least) for summary in distinct}) > 1:
-            return False
-        self.seen.summaries |= dict.fromkeys(map(name_of, values), Summary.pooled(distinct))
-        return True
+    @property
+    def twin_layers(self) -> list[list[Layer]]:
+        return [list(map(self.network.layer, names)) for names in self.twins]
 
-    def leave_float(self, points: Collection[Quantizer], why: str) -> list[Layer]:
-        """Take away these grids, and return the layers that read or write them."""
-        self.points = [point for point in self.points if point not in points]
-        values = {value for point in points for value in point.members}
-        layers = [x for twins in self.twins for x in twins]
-        layers = [x for x in layers if x.input in values or after_clamp(x.output) in values]
-        self.reasons |= {layer.name: f"kernel only; {why}" for layer in layers}
-        return layers
+    def summary(self, value: str) -> Summary:
+        return self.observed.summaries[value]
 
-    def unread(self, layers: Collection[Layer]) -> None:
-        """Note that these layers no longer read their grid. A copy that none reads loses it."""
-        for point in filter(None, {self.point(layer.input) for layer in layers}):
-            point.readers = [layer for layer in point.readers if layer not in layers]
-            if point.is_copy and not point.readers:
-                self.points.remove(point)
+    def input_summary(self, layer: Layer) -> Summary:
+        return self.summary(name_of(layer.input))
 
-    def keep_weights(self, layers: list[Layer], why: str) -> None:
-        """Leave a set of twins as it is in the float model."""
-        self.unread(layers)
-        self.twins.remove(layers)
-        self.pin(layers)
-        self.reasons |= {layer.name: why for layer in layers}
+    def quantizer(self, value: str) -> Quantizer | None:
+        return next((x for x in self.quantizers if value in x.members), None)
 
-    def pin(self, layers: Iterable[Layer]) -> None:
+    def grid_record(self, grid: Grid) -> ActivationGrid:
+        return grid_record(grid.in_fixed_point() if self.settings.scales == "fixed-point" else grid)
+
+    def with_observed(self, **changes: Mapping[str, object]) -> "Plan":
+        """Return the plan with these entries added to its observations."""
+        fields = {name: {**getattr(self.observed, name), **new} for name, new in changes.items()}
+        return replace(self, observed=replace(self.observed, **fields))
+
+    def with_grids(self, grid: Callable[[Quantizer], ActivationGrid]) -> "Plan":
+        grids = {x: grid(x) for x in self.quantizers}
+        by_value = {name: record for x, record in grids.items() for name in x.members}
+        return replace(self, grids={**self.grids, **by_value})
+
+    def layers_beside(self, quantizers: Iterable[Quantizer]) -> list[Layer]:
+        """Return the layers that read or write these grids."""
+        values = {name for quantizer in quantizers for name in quantizer.members}
+        return [x for x in self.layers if {x.input.name, after_clamp(x.output).name} & values]
+
+    def left_float(self, quantizers: Collection[Quantizer], why: str) -> "Plan":
+        """Return the plan without these grids."""
+        reasons = {layer.name: f"kernel only; {why}" for layer in self.layers_beside(quantizers)}
+        left = tuple(x for x in self.quantizers if x not in quantizers)
+        return replace(self, quantizers=left, reasons={**self.reasons, **reasons})
+
+    def unread_by(self, layers: Collection[Layer]) -> "Plan":
+        """Return the plan in which these layers read no grid. A copy that none reads loses its."""
+        names, inputs = {x.name for x in layers}, {name_of(x.input) for x in layers}
+        left = []
+        for quantizer in self.quantizers:
+            readers = tuple(name for name in quantizer.readers if name not in names)
+            if readers or not (quantizer.is_copy and inputs.intersection(quantizer.members)):
+                left.append(replace(quantizer, readers=readers))
+        return replace(self, quantizers=tuple(left))
+
+    def with_float_weights(self, twins: list[Layer], why: str) -> "Plan":
+        """Return the plan that leaves a set of twins as it is in the float model."""
+        names = tuple(layer.name for layer in twins)
+        return replace(
+            self.unread_by(twins).pinning(names),
+            widths={name: width for name, width in self.widths.items() if name not in names},
+            twins=tuple(others for others in self.twins if others != names),
+            reasons={**self.reasons, **dict.fromkeys(names, why)},
+        )
+
+    def pinning(self, layers: Collection[str]) -> "Plan":
         """Without a sensitivity, a layer keeps its width and takes no channel factors."""
-        for layer in layers:
-            self.seen.sensitivities.pop(layer.name, None)
+        left = {name: x for name, x in self.observed.sensitivities.items() if name not in layers}
+        return replace(self, observed=replace(self.observed, sensitivities=left))
 
-    def applied_to(self, job: Job) -> Job:
-        """Return the job with the widths that follow from the plan."""
-        left = {layer for layers in self.twins for layer in layers}
-        widths = {x.name: Width(8, 8, kept=True) for x in self.rounded}
-        widths |= {x.name: Width(FLOAT, FLOAT) for x in job.layers if x not in left}
-        overrides = {**job.settings.overrides, **widths}
-        return replace(job, settings=replace(job.settings, overrides=overrides))
+
+Stage = Callable[[Plan], Plan]

@@ -1,4 +1,4 @@
-"""Find what in the samples would mislead calibration: wild readings, and inputs that never vary."""
+"""Find the wild readings in the samples, which would mislead calibration."""
 
 import itertools
 import logging
@@ -7,14 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
 from halfbyte._support.spill import FeedBuffer
 from halfbyte.data.calibration import Calibration
-from halfbyte.graph.flow import dependents
 from halfbyte.methods.outliers import differ_in_units, kinds_of_strays, tame_range
-from halfbyte.onnxkit.nodes import name_of
-from halfbyte.recipes.job import Job
 
 log = logging.getLogger("halfbyte")
 
@@ -92,17 +88,3 @@ def _clipped(calibration: Calibration, name: str, axis: int | None, wild: _Wild)
             view[...] = view.clip(*wild.tame_ends)
         samples.extend([feeds])
     return replace(calibration, samples=samples)
-
-
-def unexplored_values(job: Job) -> dict[str, set[ir.Value]]:
-    """For each input that never varies while another does, return the values that depend on it."""
-    samples, indices = job.calibration.samples, job.calibration.fitted
-    first = samples[indices[0]]
-
-    def same(a: np.ndarray, b: np.ndarray) -> bool:
-        return np.array_equal(a, b) if a.shape == b.shape else len(np.union1d(a, b)) <= 1
-
-    names = [name for name, x in first.items() if all(same(x, samples[i][name]) for i in indices)]
-    graph = job.network.graph
-    constant = [x for x in graph.inputs if x.name in names and len(names) < len(first)]
-    return {name_of(value): dependents(graph, [value]) for value in constant}

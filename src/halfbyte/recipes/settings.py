@@ -1,33 +1,21 @@
 """What the user asked for, checked before any long work."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from numbers import Integral, Real
 
 from halfbyte._support.errors import HalfbyteError
+from halfbyte._support.options import Seeded, check_amount
+from halfbyte.recipes import METHODS
 
 FLOAT = 32
-METHODS = ("auto", "aciq", "nearest")
 SCALES = ("channel", "tensor", "fixed-point")
 _WIDTHS = range(2, 9)
 
 
-def check_count(option: str, value: int | None, least: int = 1, most: int = 2**31 - 1) -> None:
-    if value is not None and not (isinstance(value, Integral) and least <= value):
-        raise HalfbyteError(f"{option} is {value}; give a whole number of {least} or more")
-    if value is not None and value > most:
-        raise HalfbyteError(f"{option} is {value}; give at most {most:,}")
-
-
-def check_amount(option: str, value: float | None, above_zero: bool = False) -> None:
-    if value is not None and not (
-        isinstance(value, Real) and 0 <= value < math.inf and (value or not above_zero)
-    ):
-        raise HalfbyteError(
-            f"{option} is {value}; give a number {'above 0' if above_zero else 'of 0 or more'}"
-        )
+def _check_width(option: str, bits: int) -> None:
+    if bits not in (*_WIDTHS, FLOAT):
+        raise HalfbyteError(f"{option} is {bits}; give 2 to 8 bits, or 32 for float")
 
 
 @dataclass(frozen=True)
@@ -44,35 +32,41 @@ class Width:
         return self.end or self.kept
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class Grids(Seeded):
     weights: int = 4
     activations: int = 8
-    method: str = "auto"
-    keep: Mapping[str, int] = field(default_factory=dict)
-    full_range: bool = False
-    clipping: bool = True
-    allocation: bool = True
-    correction: bool = True
-    seed: int = 0
     scales: str = "channel"
-    max_size: float | None = None
-    overrides: Mapping[str, Width] = field(default_factory=dict)  # By exact layer name.
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.weights not in _WIDTHS:
             raise HalfbyteError(f"--weights is {self.weights}; give 2 to 8 bits")
-        others = {"--activations": self.activations}
-        for option, bits in (others | {f"--keep {k}": v for k, v in self.keep.items()}).items():
-            if bits not in (*_WIDTHS, FLOAT):
-                raise HalfbyteError(f"{option} is {bits}; give 2 to 8 bits, or 32 for float")
+        _check_width("--activations", self.activations)
+        if self.scales not in SCALES:
+            raise HalfbyteError(f"--scales is {self.scales}; give one of {', '.join(SCALES)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Grids):
+    """The options that shape a recipe's result."""
+
+    method: str = "auto"
+    keep: Mapping[str, int] | None = None
+    max_size: float | None = None
+    full_range: bool = False
+    allocation: bool = True
+    clipping: bool = True
+    correction: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for pattern, bits in (self.keep or {}).items():
+            _check_width(f"--keep {pattern}", bits)
         if self.method not in METHODS:
             raise HalfbyteError(f"--method is {self.method}; give one of {', '.join(METHODS)}")
         if self.method != "aciq" and not (self.clipping and self.correction):
             raise HalfbyteError("--no-clipping and --no-correction need --method aciq; add that")
-        check_count("--seed", self.seed, 0)
-        if self.scales not in SCALES:
-            raise HalfbyteError(f"--scales is {self.scales}; give one of {', '.join(SCALES)}")
         if self.method == "aciq" and self.scales != "channel":
             raise HalfbyteError("--method aciq has a scale per channel; use auto or nearest")
         check_amount("--max-size", self.max_size, above_zero=True)
@@ -89,7 +83,9 @@ class Settings:
             **shared,
         }
 
-    def widths(self, layers: Sequence[str], ends: set[str]) -> dict[str, Width]:
+    def widths(
+        self, layers: Sequence[str], ends: set[str], fixed: Mapping[str, Width]
+    ) -> dict[str, Width]:
         """Return the width of each layer that does not stay float. A later `keep` pattern wins."""
         widths = {
             name: Width(8, max(self.activations, 8), end=True)
@@ -97,7 +93,7 @@ class Settings:
             else Width(self.weights, self.activations)
             for name in layers
         }
-        for pattern, bits in self.keep.items():
+        for pattern, bits in (self.keep or {}).items():
             matches = [name for name in layers if pattern in name or fnmatchcase(name, pattern)]
             if not matches:
                 raise HalfbyteError(
@@ -105,7 +101,7 @@ class Settings:
                     "`halfbyte inspect` lists them"
                 )
             widths |= dict.fromkeys(matches, Width(bits, max(self.activations, bits), kept=True))
-        widths |= self.overrides
+        widths |= fixed
         widths = {name: width for name, width in widths.items() if width.weights != FLOAT}
         if not widths:
             raise HalfbyteError("--keep leaves every layer float; narrow the pattern")

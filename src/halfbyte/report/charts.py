@@ -54,7 +54,7 @@ def _by_layer(rows: Rows, label: str) -> tuple[Figure, Any]:
 
 
 @_chart
-def hurt(rows: Rows, label: str) -> Figure:
+def sensitivity(rows: Rows, label: str) -> Figure:
     figure, axes = _by_layer(rows, label)
     axes.barh(range(len(rows)), [row["cost"] for row in rows], color=_BLUE)
     return figure

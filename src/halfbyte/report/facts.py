@@ -1,26 +1,29 @@
 """Measure what the report shows beyond what a run finds anyway."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor
 
-from halfbyte.api.inspect import inspect
-from halfbyte.api.model import QuantizedModel
+from halfbyte._support.progress import Tracker
+from halfbyte.data.calibration import Calibration
+from halfbyte.format.inspection import inspection
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
+from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.nodes import name_of
 from halfbyte.onnxkit.runtime import Session
-from halfbyte.recipes.job import Job
+from halfbyte.recipes.closing_check import latencies
+from halfbyte.recipes.float_model import FloatModel
+from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.ranking import ranked_layers
-from halfbyte.recipes.verification import latencies
-from halfbyte.report.page import render
-from halfbyte.scoring.evaluator import Evaluator, LayerSensitivity
+from halfbyte.recipes.settings import Settings
+from halfbyte.scoring.evaluator import Evaluation, LayerSensitivity
 from halfbyte.scoring.user_metric import Metric
 from halfbyte.simulate.simulation import Simulation
 
@@ -31,75 +34,62 @@ _ROLES = {"Identity": "copy"}
 _VALUES = 1 << 17
 
 
-def sensitivity_page(
-    layers: Sequence[LayerSensitivity], evaluator: Evaluator, command: str
-) -> bytes:
-    method = f"Each layer was quantized alone and scored on {evaluator.samples} samples."
-    return _page("sensitivity", command, _hurt(layers, evaluator, method))
+def sensitivity_section(
+    layers: Sequence[LayerSensitivity], reference: Evaluation, method: str
+) -> dict[str, Any]:
+    by_kl = reference.criterion == "KL"
+    rows = [asdict(layer) | {"cost": layer.kl if by_kl else layer.drop} for layer in layers]
+    label = "KL from float" if by_kl else f"drop in points ({reference.criterion})"
+    method = f"{method} and scored on {reference.samples} samples."
+    return {"sensitivity": {"layers": rows, "criterion": label, "method": method}}
 
 
-def model_page(
-    model: QuantizedModel,
-    job: Job,
-    reference: Session,
+def model_sections(
+    settings: Settings,
+    written: Callable[[], onnx.ModelProto],
+    findings: Mapping[str, Any],
+    model: FloatModel,
+    calibration: Calibration,
     metric: Metric | None,
     checked_on: str,
-    command: str,
+    progress: Tracker,
     names: Mapping[str, str] | None = None,
-) -> bytes:
-    """`job` holds the float model, untouched. `names` gives its name for each quantized layer."""
-    calibration, proto = job.calibration, model.to_onnx()
-    indices = calibration.judged
-    evaluator, session = job.evaluator(indices, reference, metric), Session(proto, job.threads)
-    grade, layers = evaluator.sit(session), [asdict(layer) for layer in inspect(model).layers]
-    kl, snr_db = evaluator.closeness(grade)
+) -> dict[str, Any]:
+    """`names` gives the float model's name for each quantized layer, where they differ."""
+    network, indices, file = model.network, calibration.judged, inspection(proto := written())
+    session = Session(proto, network.threads)
+    result = model.sample_set(calibration, indices, metric).evaluate(session)
+    kl, snr_db = result.closeness()
     ship = {
-        "bytes": len(model.content),
-        "float_bytes": reference.bytes,
-        "drop": asdict(evaluator.drop(grade)),
-        "score": grade.score,
+        "bytes": file.bytes,
+        "float_bytes": model.session.bytes,
+        "drop": result.drop(),
+        "score": result.score,
         "kl": kl,
         "snr_db": snr_db,
         "checked_on": checked_on,
-        "collapsed": model.notes.get("collapsed"),
-        "milliseconds": model.findings.get("milliseconds")
-        or latencies(reference, session, calibration.samples[0]),
+        "collapsed": file.notes.get("collapsed"),
+        "milliseconds": findings.get("milliseconds")
+        or latencies(model.session, session, calibration.samples[0]),
     }
-    own = {layer.name for layer in job.network.layers}
-    widths = {(names or {}).get(x["name"], x["name"]): round(x["weight_bits"]) for x in layers}
-    widths = {name: bits for name, bits in widths.items() if name in own and bits <= 8}
-    few = job.evaluator(indices[:_RANKED_SAMPLES], reference, labelled=False)
-    method = (
-        "Each layer's weights were rounded to nearest alone, at its width in the file, and scored "
-        f"on {few.samples} samples."
-    )
-    evolution = model.findings if "history" in model.findings else None
-    return _page(
-        "evolve" if evolution else "quantize",
-        command,
-        _hurt(ranked_layers(job, few, widths), few, method),
-        ship=ship,
-        layers=layers,
-        left_float=model.findings.get("left_float", {}),
-        clipping=_clipping(read(proto), job, indices) if model.notes else [],
-        evolution=evolution,
-    )
+    bits = {(names or {}).get(x.name, x.name): round(x.weight_bits) for x in file.layers}
+    bits = {name: width for name, width in bits.items() if width <= 8}
+    few = model.sample_set(calibration, indices[:_RANKED_SAMPLES], labelled=False)
+    ranked = ranked_layers(Plan.start(network, settings), few, bits, {}, progress)
+    method = "Each layer's weights were rounded to nearest alone, at its width in the file,"
+    batches = network.batches(calibration, indices[:_HISTOGRAM_SAMPLES])
+    return sensitivity_section(ranked, few.reference, method) | {
+        "ship": ship,
+        "layers": [asdict(layer) for layer in file.layers],
+        "left_float": findings.get("left_float", {}),
+        "clipping": _clipping(read(proto), batches, network.device) if file.notes else [],
+        "evolution": findings if "history" in findings else None,
+    }
 
 
-def _page(verb: str, command: str, hurt: dict[str, Any], **sections: Any) -> bytes:
-    absent = dict.fromkeys(["ship", "layers", "evolution"])
-    facts = {"verb": verb, "command": command, "version": version("halfbyte"), "hurt": hurt}
-    return render(absent | facts | sections)
-
-
-def _hurt(layers: Sequence[LayerSensitivity], evaluator: Evaluator, method: str) -> dict[str, Any]:
-    by_kl = evaluator.criterion == "KL"
-    rows = [asdict(layer) | {"cost": layer.kl if by_kl else layer.drop} for layer in layers]
-    label = "KL from float" if by_kl else f"drop in points ({evaluator.criterion})"
-    return {"layers": rows, "criterion": label, "method": method}
-
-
-def _clipping(network: Quantization, job: Job, indices: Sequence[int]) -> list[dict[str, Any]]:
+def _clipping(
+    network: Quantization, batches: Iterable[Feeds], device: torch.device
+) -> list[dict[str, Any]]:
     """Return a histogram of the values before rounding, for the grids that clip most."""
     seen: dict[str, list[Tensor]] = defaultdict(list)
     beyond: dict[str, list[float]] = defaultdict(list)
@@ -117,8 +107,8 @@ def _clipping(network: Quantization, job: Job, indices: Sequence[int]) -> list[d
                 torch.stack(flat.aminmax()),
             ]
 
-    simulation = Simulation(network, job.network.device, watch)
-    for feeds in job.batches(indices[:_HISTOGRAM_SAMPLES]):
+    simulation = Simulation(network, device, watch)
+    for feeds in batches:
         simulation.run(feeds)
     layer_of: dict[str, str] = {}
     nearest = next(iter(network.layers))

@@ -1,6 +1,7 @@
 """Fill the template. Everything that it is given is escaped."""
 
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 import jinja2
@@ -9,7 +10,7 @@ from halfbyte._support.text import printable
 from halfbyte.report import charts
 
 
-def render(facts: Mapping[str, Any]) -> bytes:
+def render(verb: str, command: str, sections: Mapping[str, Any]) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("halfbyte.report", "."),
         autoescape=True,
@@ -18,5 +19,7 @@ def render(facts: Mapping[str, Any]) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    absent = dict.fromkeys(["ship", "layers", "evolution"])
+    facts = {"verb": verb, "command": command, "version": version("halfbyte"), **absent, **sections}
     page = environment.get_template("page.html").render(charts=charts, **facts)
     return page.encode(errors="replace")

@@ -1,119 +1,55 @@
-"""Score models on one set of samples, sample by sample, so that differences have an uncertainty."""
+"""The one evaluator: outputs and a task in, a score with its uncertainty out."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from halfbyte._support.errors import HalfbyteError
-from halfbyte._support.spill import FeedBuffer, MemoryBudget
-from halfbyte.data.calibration import Calibration
-from halfbyte.onnxkit.batching import fill_batch, sample_count
-from halfbyte.onnxkit.runtime import Runner
-from halfbyte.scoring.metrics import (
-    Signal,
-    are_probabilities,
-    check_labels,
-    choices,
-    class_count,
-    decibels,
-    divergences,
-    sample_errors,
-)
-from halfbyte.scoring.user_metric import Metric, MetricInputs, by_sample
+from halfbyte.scoring.noise import Sums, decibels, sample_errors
+from halfbyte.scoring.user_metric import BoundMetric, by_sample
+from halfbyte.tasks import recognise
+from halfbyte.tasks.signal import Signal
+from halfbyte.tasks.task import Columns, Task
 
-_FOLDS = 10
 _CHANCE = 1 / 20
 _INTERVAL = 1.96
+_FARTHEST = 1e9
 
-
-class Marks(NamedTuple):
-    """For each sample of a batch: its distance from float, its points, and perhaps its outputs."""
-
-    distance: np.ndarray
-    points: np.ndarray
-    outputs: list[list[np.ndarray]]
+# A batch's outputs, the reference's if there is one, and the number of its samples.
+Compared = tuple[Sequence[np.ndarray], Sequence[np.ndarray] | None, int]
 
 
 @dataclass(frozen=True)
-class Key:
-    """What marking needs, by batch: the float `answers`, and the classes that count as right."""
+class Scores:
+    """A figure is None where it does not apply. Percentages run to 100.
 
-    answers: FeedBuffer
-    counts: list[int]
-    size: int
-    right: list[np.ndarray] | None
-    probabilities: bool
-    powers: list[float]
-    selected: Sequence[bool]
-    keeps_outputs: bool
+    `kl` is the mean KL(reference ‖ model) of class scores in nats. `snr_db` is the lowest of the
+    outputs' signal-to-noise ratios, where the signal is the reference's variance.
+    """
 
-    def for_batches(self, chosen: slice) -> "Key":
-        """Return the key of some batches, without its answers, to send to a worker."""
-        right = self.right and self.right[chosen]
-        return replace(
-            self, answers=FeedBuffer(MemoryBudget(0)), counts=self.counts[chosen], right=right
-        )
-
-    def mark(self, batch: int, outputs: Sequence[np.ndarray]) -> Marks:
-        wanted, count = list(self.answers[batch].values()), self.counts[batch]
-        # A model whose batch size is fixed has also run on fillers.
-        got = [
-            x[:count] if len(x) == self.size and len(y) == count else x
-            for x, y in zip(outputs, wanted, strict=True)
-        ]
-        if self.right is not None:
-            distance = divergences(wanted[0], got[0], self.probabilities)
-            points = 100.0 * (choices(got) == self.right[batch])
-        else:
-            parts = zip(got, wanted, self.powers, self.selected, strict=True)
-            scored = [part for part in parts if part[2]]
-            distance = sum((_noise(*part, count) for part in scored), np.zeros(count))
-            distance /= max(len(scored), 1)
-            points = -100 * distance
-        kept = by_sample(got, count) if self.keeps_outputs else []
-        return Marks(np.nan_to_num(distance, nan=1e9, posinf=1e9), points, kept)
+    samples: int
+    top1: float | None = None
+    reference_top1: float | None = None
+    agreement: float | None = None
+    kl: float | None = None
+    snr_db: float | None = None
+    metric: float | None = None
+    reference_metric: float | None = None
 
 
-def _noise(
-    got: np.ndarray, wanted: np.ndarray, power: float, selected: bool, count: int
-) -> np.ndarray:
-    """Return each sample's squared error as a share of the output's variance."""
-    return sample_errors(got, wanted, count, selected) * count / (power * max(wanted.size, 1))
-
-
-@dataclass(frozen=True)
-class Grade:
-    """One model's result. `score` is in points, and higher is better."""
-
-    score: float
-    marks: Marks
-
-    @property
-    def distance(self) -> float:
-        return float(self.marks.distance.mean())
-
-
-@dataclass(frozen=True)
-class Drop:
+class Drop(TypedDict):
     """Points lost from float, with the half-width of their 95% interval."""
 
     points: float
     uncertainty: float
     measure: str
     samples: int
-
-    def refusal(self, most: float, circumstance: str) -> HalfbyteError:
-        """Return the error for a `--max-drop` that this, the least drop found, exceeds."""
-        return HalfbyteError(
-            f"--max-drop {most:g} cannot be met {circumstance}; the nearest that can is "
-            f"{math.ceil(self.points * 100) / 100:g} (± {self.uncertainty:.2f} on {self.samples} "
-            "samples)"
-        )
 
 
 @dataclass(frozen=True)
@@ -128,134 +64,190 @@ class LayerSensitivity:
     snr_db: float | None
 
 
+class BatchResult(NamedTuple):
+    """`errors` is the mean squared error by output and sample. `outputs` is by sample."""
+
+    columns: Columns
+    errors: np.ndarray
+    sums: list[Sums]
+    outputs: list[list[np.ndarray]]
+
+
+@dataclass(frozen=True)
 class Evaluator:
-    """Points are the user's metric; else top-1 with labels; else agreement with the float model's
-    class; else minus the squared error, in percent of the float output's variance."""
+    """Reduces a batch to a few numbers for each sample, unless a metric needs all the outputs.
+
+    `selected` says which outputs follow a selection.
+    """
+
+    task: Task
+    selected: Sequence[bool] = ()
+    keeps_outputs: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        outputs: Sequence[np.ndarray],
+        samples: int,
+        selected: Sequence[bool] = (),
+        keeps_outputs: bool = False,
+    ) -> "Evaluator":
+        """Return the evaluator for a model whose first batch gave these outputs."""
+        task = Signal() if any(selected) else recognise(outputs, samples)
+        return cls(task, selected, keeps_outputs)
+
+    def compare(
+        self, got: Sequence[np.ndarray], wanted: Sequence[np.ndarray] | None, samples: int
+    ) -> BatchResult:
+        if wanted is not None and len(got) != len(wanted):
+            raise HalfbyteError("the two models have different outputs; check the reference")
+        errors, sums = np.zeros((len(wanted or ()), samples)), []
+        for index, theirs in enumerate(wanted or ()):
+            squares = sample_errors(got[index], theirs, samples, any(self.selected[index:][:1]))
+            sums.append(Sums.of(got[index], theirs, squares))
+            errors[index] = squares * samples / max(sums[-1].size, 1)
+        kept = by_sample(got, samples) if self.keeps_outputs else []
+        return BatchResult(self.task.compare(got, wanted, samples), errors, sums, kept)
+
+
+class Evaluation:
+    """One model's results on some samples. Points are those of the user's `metric`, if there is
+    one, and otherwise the task's own."""
 
     def __init__(
         self,
-        calibration: Calibration,
-        indices: Sequence[int],
-        reference: Runner,
-        size: int,
-        fixed: bool,
-        metric: Metric | None = None,
-        labelled: bool = True,
+        task: Task,
+        batches: Sequence[BatchResult],
+        labels: np.ndarray | None = None,
+        metric: BoundMetric | None = None,
     ) -> None:
-        self._metric, self.samples = metric, len(indices)
-        self.batches, answers = FeedBuffer(calibration.budget), FeedBuffer(calibration.budget)
-        counts, probabilities, guesses = [], True, []
-        signals = [Signal()] * len(reference.selected)
-        for feeds in calibration.batches(indices, size):
-            outputs = reference.run(feeds)
-            counts.append(sample_count(feeds, size))
-            self.batches.extend([fill_batch(feeds, size) if fixed else feeds])
-            answers.extend([{str(k): y for k, y in enumerate(outputs)}])
-            signals = [x + Signal.of(y) for x, y in zip(signals, outputs, strict=True)]
-            if classes := class_count(outputs, counts[-1]):
-                probabilities &= are_probabilities(outputs[0])
-                guesses.append(choices(outputs))
-        classes = classes if len(guesses) == len(counts) else None
-        labels = calibration.labels(indices, classes) if labelled else None
-        right = guesses if classes else None
-        if classes and labels is not None and not metric:
-            check_labels(np.concatenate(guesses), labels, classes)
-            right = np.split(labels, np.cumsum(counts)[:-1])
-        self.measure = (
-            "metric" if metric else "noise" if not classes else
-            "agreement" if labels is None else "top-1"
-        )  # fmt: skip
-        powers, kept = [signal.power for signal in signals], metric is not None
-        self.key = Key(
-            answers, counts, size, right, probabilities, powers, reference.selected, kept
+        self.task, self.batches, self._metric = task, batches, metric
+        self._labels = labels if task.labelled_metric else None
+        self._outputs = [sample for batch in batches for sample in batch.outputs]
+        self.sums = [sum(own, Sums()) for own in zip(*(x.sums for x in batches), strict=True)]
+        self.columns = {
+            name: np.concatenate([batch.columns[name] for batch in batches])
+            for name in batches[0].columns
+        }
+        errors = np.concatenate([batch.errors for batch in batches], 1)
+        self.samples = errors.shape[1]
+        shares = [row / own.power for row, own in zip(errors, self.sums, strict=True) if own.power]
+        self.columns["noise"] = sum(shares, np.zeros(self.samples)) / max(len(shares), 1)
+
+    @classmethod
+    def of(cls, batches: Iterable[Compared], labels: np.ndarray | None = None) -> "Evaluation":
+        """Evaluate a stream of outputs, none of which follow a selection."""
+        got, wanted, samples = next(batches := iter(batches))
+        evaluator = Evaluator.of(wanted or got, samples)
+        results = [evaluator.compare(got, wanted, samples), *starmap(evaluator.compare, batches)]
+        return cls(evaluator.task, results, labels)
+
+    def extended(self, batches: Iterable[Compared]) -> "Evaluation":
+        return Evaluation(
+            self.task, [*self.batches, *starmap(Evaluator(self.task).compare, batches)]
         )
-        self._calibration, self._indices, self._labels = calibration, list(indices), labels
 
     @property
-    def has_truth(self) -> bool:
-        """Whether points say more than the distance from float does."""
-        return self.measure in ("metric", "top-1")
+    def measure(self) -> str:
+        """What points are."""
+        labelled = self._labels is not None and self.task.labelled_metric
+        return "metric" if self._metric else labelled or self.task.metric
 
     @property
     def criterion(self) -> str:
         """What models are ranked by."""
-        return self.measure if self.has_truth else "KL" if self.key.right else "noise"
+        return self.measure if self._has_truth else self.task.distance
 
     @cached_property
-    def _inputs(self) -> MetricInputs:
-        calibration, key = self._calibration, self.key
-        answers = [
-            sample
-            for batch, count in enumerate(key.counts)
-            for sample in by_sample(list(key.answers[batch].values()), count)
-        ]
-        names = [calibration.origins[index].name for index in self._indices]
-        return MetricInputs(calibration.samples, self._indices, names, self._labels, answers)
+    def score(self) -> float:
+        return self._metric.score(self._outputs) if self._metric else float(self._points[0].mean())
 
-    @cached_property
-    def reference(self) -> Grade:
-        batches = range(len(self.batches))
-        return self.grade([self.key.mark(b, list(self.key.answers[b].values())) for b in batches])
+    @property
+    def reference_score(self) -> float:
+        return self._metric.reference_score if self._metric else float(self._points[1].mean())
 
-    def grade(self, batches: Sequence[Marks]) -> Grade:
-        distance, points, outputs = zip(*batches, strict=True)
-        flat = [sample for batch in outputs for sample in batch]
-        marks = Marks(np.concatenate(distance), np.concatenate(points), flat)
-        score = self._inputs.score(self._metric, flat) if self._metric else marks.points.mean()
-        return Grade(float(score), marks)
+    @property
+    def rank(self) -> tuple[float, float]:
+        """A key that sorts the best model first."""
+        return -self.score if self._has_truth else 0.0, float(self._distances.mean())
 
-    def sit(self, session: Runner) -> Grade:
-        """Grade a whole model."""
-        feeds = self.batches
-        return self.grade([self.key.mark(b, session.run(feeds[b])) for b in range(len(feeds))])
+    def figure(self, rank: Sequence[float] | None = None) -> float:
+        """Return the `criterion`'s value, in this rank or in another on the same samples."""
+        points, distance = rank or self.rank
+        return -points if self._has_truth else distance
 
-    def rank(self, grade: Grade) -> tuple[float, float]:
-        """Return a key that sorts the best model first."""
-        return -grade.score if self.has_truth else 0.0, grade.distance
+    def check_labels(self) -> None:
+        if self._labels is not None:
+            self.task.check_labels(self.columns, self._labels)
 
-    def figure(self, rank: Sequence[float]) -> float:
-        """Return the `criterion`'s value in a rank."""
-        return -rank[0] if self.has_truth else rank[1]
+    def scores(self) -> Scores:
+        found = self.task.figures(self.columns, self._labels)
+        if shares := [own.noise_share for own in self.sums if own.size]:
+            found["snr_db"] = decibels(max(shares))
+        if self._metric:
+            found["metric"] = self.score
+            found |= {"reference_metric": self.reference_score} if self.sums else {}
+        return Scores(self.samples, **{name: float(value) for name, value in found.items()})
 
-    def closeness(self, grade: Grade) -> tuple[float | None, float | None]:
-        """Return the distance from float as KL for class scores, or else as signal-to-noise."""
-        return (grade.distance, None) if self.key.right else (None, decibels(grade.distance))
+    def closeness(self) -> tuple[float | None, float | None]:
+        """Return the distance from float as KL where the task has one, or else in decibels."""
+        scores = self.scores()
+        return (scores.kl, None) if scores.kl is not None else (None, scores.snr_db)
 
-    def drop(self, grade: Grade) -> Drop:
-        error = self._standard_error(self.reference, grade)
-        points = self.reference.score - grade.score
-        return Drop(points, _INTERVAL * error, self.measure, self.samples)
+    def drop(self) -> Drop:
+        ours, theirs = self._points
+        error = (
+            self._metric.standard_error(self._metric.answers, self._outputs)
+            if self._metric
+            else self._standard_error(theirs - ours)
+        )
+        points, spread = self.reference_score - self.score, _INTERVAL * error
+        return Drop(points=points, uncertainty=spread, measure=self.measure, samples=self.samples)
 
-    def improves(self, new: Grade, old: Grade, looks: int = 1) -> bool:
-        """Say whether `new` is better by more than chance: in points, or else in distance.
+    def improves(self, old: "Evaluation", looks: int = 1) -> bool:
+        """Say whether this is better by more than chance: in points, or else in distance.
 
         The more `looks` these samples are asked for, the clearer each gain must be (Bonferroni).
         """
         clear, usual = (NormalDist().inv_cdf(1 - _CHANCE / count) for count in (looks, 1))
         # Square roots keep a few far samples from deciding.
-        gains = np.sqrt(old.marks.distance.clip(0)) - np.sqrt(new.marks.distance.clip(0))
-        closer = new.distance < old.distance and gains.mean() > clear * _error_of_mean(gains)
-        if not self.has_truth:
+        gains = np.sqrt(old._distances.clip(0)) - np.sqrt(self._distances.clip(0))
+        closer = self.rank[1] < old.rank[1] and gains.mean() > clear * _error_of_mean(gains)
+        if not self._has_truth:
             return bool(closer)
-        gain, error = new.score - old.score, self._standard_error(new, old)
+        error = (
+            self._metric.standard_error(self._outputs, old._outputs)
+            if self._metric
+            else self._standard_error(self._points[0] - old._points[0])
+        )
+        gain = self.score - old.score
         return bool(gain > clear * error or (closer and gain >= -usual * error))
 
-    def _standard_error(self, first: Grade, second: Grade) -> float:
-        """Return the standard error of the difference in points."""
-        if not self._metric:
-            error = _error_of_mean(first.marks.points - second.marks.points)
-            # Seeing no sample change its class does not show that none ever would.
-            return error if self.measure == "noise" else math.hypot(error, 100 / self.samples)
-        folds = min(_FOLDS, self.samples)
-        gaps = []
-        for fold in range(folds):  # The jackknife: leave out one fold at a time.
-            kept = [index for index in range(self.samples) if index % folds != fold] or [0]
-            a, b = (
-                self._inputs.score(self._metric, x.marks.outputs, kept) for x in (first, second)
-            )
-            gaps.append(a - b)
-        return float(np.std(gaps) * math.sqrt(folds - 1))
+    @property
+    def _has_truth(self) -> bool:
+        """Whether points say more than the distance from float does."""
+        return self.measure != self.task.metric
+
+    @cached_property
+    def _points(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.task.points(self.columns, self._labels)
+
+    @property
+    def _distances(self) -> np.ndarray:
+        return np.nan_to_num(self.columns[self.task.distance], nan=_FARTHEST).clip(max=_FARTHEST)
+
+    def _standard_error(self, differences: np.ndarray) -> float:
+        return math.hypot(_error_of_mean(differences), self.task.least_error(self.samples))
 
 
 def _error_of_mean(values: np.ndarray) -> float:
     return float(values.std() / math.sqrt(max(len(values) - 1, 1)))
+
+
+def unmet(most: float, circumstance: str, nearest: Drop) -> HalfbyteError:
+    """Return the error for a `--max-drop` that even the `nearest` drop found exceeds."""
+    return HalfbyteError(
+        f"--max-drop {most:g} cannot be met {circumstance}; the nearest that can is "
+        f"{math.ceil(nearest['points'] * 100) / 100:g} (± {nearest['uncertainty']:.2f} on "
+        f"{nearest['samples']} samples)"
+    )

@@ -15,9 +15,12 @@ from typing import Any
 import numpy as np
 
 from halfbyte._support.errors import HalfbyteError, brief
-from halfbyte._support.spill import FeedBuffer, MemoryBudget
+from halfbyte._support.spill import FeedBuffer
 
 Column = np.ndarray | list[np.ndarray]
+Outputs = Sequence[list[np.ndarray]]  # By sample.
+
+_FOLDS = 10
 
 
 class Truth:
@@ -26,7 +29,7 @@ class Truth:
     `names` are image paths, or positions in the data. `labels` is None if the data has none.
     """
 
-    def __init__(self, source: "MetricInputs", rows: Sequence[int]) -> None:
+    def __init__(self, source: "BoundMetric", rows: Sequence[int]) -> None:
         self._source, self._rows = source, rows
         self.names = [source.names[row] for row in rows]
         self.labels = None if source.labels is None else source.labels[list(rows)]
@@ -48,21 +51,33 @@ Metric = Callable[[list[Column], Truth], float]
 
 
 @dataclass(frozen=True)
-class MetricInputs:
-    """`indices` places each scored sample in `samples`. `answers` are its float outputs."""
+class BoundMetric:
+    """A metric with its samples, which `indices` places in `samples`. `answers` are the float
+    model's outputs for each, if it was given."""
 
+    function: Metric
     samples: FeedBuffer
     indices: Sequence[int]
     names: Sequence[str | int]
     labels: np.ndarray | None
-    answers: Sequence[list[np.ndarray]]
+    answers: Outputs
 
-    def score(
-        self, metric: Metric, outputs: Sequence[list[np.ndarray]], rows: Sequence[int] | None = None
-    ) -> float:
+    @cached_property
+    def reference_score(self) -> float:
+        return self.score(self.answers)
+
+    def standard_error(self, first: Outputs, second: Outputs) -> float:
+        """Return that of the difference in score, by leaving out one fold at a time (jackknife)."""
+        folds, gaps = min(_FOLDS, len(first)), []
+        for fold in range(folds):
+            kept = [row for row in range(len(first)) if row % folds != fold] or [0]
+            gaps.append(self.score(first, kept) - self.score(second, kept))
+        return float(np.std(gaps) * math.sqrt(folds - 1))
+
+    def score(self, outputs: Outputs, rows: Sequence[int] | None = None) -> float:
         rows = range(len(outputs)) if rows is None else rows
         try:
-            score = float(metric(columns([outputs[row] for row in rows]), Truth(self, rows)))
+            score = float(self.function(columns([outputs[row] for row in rows]), Truth(self, rows)))
         except Exception as error:  # The user's code runs here.
             raise HalfbyteError(
                 f"the metric failed with {type(error).__name__}: {brief(error)}; it must take "
@@ -71,39 +86,6 @@ class MetricInputs:
         if not math.isfinite(score):
             raise HalfbyteError(f"the metric returned {score}; it must return a finite number")
         return score
-
-
-class MetricRecord:
-    """Collects what a metric needs from a stream of batches."""
-
-    def __init__(self, budget: MemoryBudget) -> None:
-        self._samples = FeedBuffer(budget)
-        self._outputs: list[list[np.ndarray]] = []
-        self._answers: list[list[np.ndarray]] = []
-        self._names: list[str | int] = []
-        self._labels: list[int | None] = []
-
-    def add(
-        self,
-        feeds: dict[str, np.ndarray],
-        outputs: Sequence[np.ndarray],
-        answers: Sequence[np.ndarray] | None,
-        names: Sequence[str | int],
-        labels: Sequence[int | None],
-    ) -> None:
-        rows = ({k: x[row : row + 1] for k, x in feeds.items()} for row in range(len(names)))
-        self._samples.extend(rows if len(names) > 1 else [feeds])
-        self._outputs += by_sample(outputs, len(names))
-        self._answers += by_sample(answers, len(names)) if answers else []
-        self._names += names
-        self._labels += labels
-
-    def scores(self, metric: Metric) -> dict[str, Any]:
-        labels = None if None in self._labels else np.array(self._labels)
-        rows = range(len(self._names))
-        inputs = MetricInputs(self._samples, rows, self._names, labels, self._answers)
-        reference = inputs.score(metric, self._answers) if self._answers else None
-        return {"metric": inputs.score(metric, self._outputs), "reference_metric": reference}
 
 
 def by_sample(outputs: Sequence[np.ndarray], count: int) -> list[list[np.ndarray]]:
@@ -129,6 +111,12 @@ def metric_files(metric: Any) -> list[Path]:
     with suppress(OSError, TypeError):
         files.append(inspect.getfile(metric))
     return [Path(file).absolute() for file in files if Path(file).is_file()]
+
+
+def metric_identity(metric: Metric | None) -> str:
+    """Return the metric's name, and the text of its file if it has one."""
+    code: Any = metric if inspect.isroutine(metric) else type(metric)
+    return code.__qualname__ + "".join(x.read_text(errors="replace") for x in metric_files(code))
 
 
 def load_metric(metric: Any) -> Metric | None:

@@ -1,11 +1,12 @@
 """Between the tensors that methods work on and the records that files hold."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
-from halfbyte.graph.executor import as_tensor
+from halfbyte.format.records import ActivationGrid, QuantizedLayer
 from halfbyte.graph.layers import Layer
 from halfbyte.methods.grid import MIN_SCALE, Grid
 from halfbyte.onnxkit.nodes import after_clamp, name_of
@@ -19,16 +20,11 @@ def grid_record(grid: Grid) -> ActivationGrid:
     return ActivationGrid(scale, zero.astype(np.uint8), width.astype(np.uint8))
 
 
-def record_grid(record: ActivationGrid, device: torch.device) -> Grid:
-    low = -as_tensor(record.zero_point, device).float()
-    return Grid(as_tensor(record.scale, device), low, low + as_tensor(record.top_code, device))
-
-
-def integer_input(result: Quantization, layer: Layer) -> ActivationGrid | None:
+def integer_input(grids: Mapping[str, ActivationGrid], layer: Layer) -> ActivationGrid | None:
     """Return the grid of the layer's input, if the layer gets an integer kernel."""
-    coded = name_of(after_clamp(layer.output)) in result.activations
+    coded = name_of(after_clamp(layer.output)) in grids
     suits = not layer.transposed and (coded or layer.node.op_type != "Conv")
-    return result.activations.get(name_of(layer.input)) if suits else None
+    return grids.get(name_of(layer.input)) if suits else None
 
 
 def least_scale(bias: Tensor, input_grid: ActivationGrid | None) -> Tensor:

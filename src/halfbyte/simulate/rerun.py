@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from halfbyte._support.spill import FeedBuffer, MemoryBudget
+from halfbyte._support.spill import FeedBuffer
 from halfbyte.engine.operations import divide
 from halfbyte.engine.runners import KernelRunner
 from halfbyte.engine.selection import WeightCache
@@ -58,7 +58,6 @@ class Rerunner:
         self,
         network: Quantization,
         batches: FeedBuffer,
-        budget: MemoryBudget,
         threads: int,
         device: Any,
     ) -> None:
@@ -68,7 +67,7 @@ class Rerunner:
         self.network = network = replace(
             network, model=fixed or network.model, layers=dict(network.layers)
         )
-        self._batches, self._budget, self._threads, self._device = batches, budget, threads, device
+        self._batches, self._threads, self._device = batches, threads, device
         self._nodes = list(network.model.graph)
         self._places = {name_of(node): place for place, node in enumerate(self._nodes)}
         self._outputs = [name_of(value) for value in network.model.graph.outputs]
@@ -155,7 +154,7 @@ class Rerunner:
             self.rewind()
         if place > self._place:
             stages = [self._stage(span) for span in self._spans(self._place, place)]
-            old, new = self._live, FeedBuffer(self._budget)
+            old, new = self._live, FeedBuffer(self._batches.budget)
             with ThreadPoolExecutor(self._threads) as pool:
                 for start in range(0, len(old), self._threads):  # Results never pile up.
                     indices = range(len(old))[start : start + self._threads]

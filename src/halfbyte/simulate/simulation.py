@@ -1,26 +1,73 @@
-"""Run a quantized network in torch: whole, or one layer at a time over many batches."""
+"""The quantized model as a torch module."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from halfbyte._support.spill import MemoryBudget, SpillBuffer
-from halfbyte.format.records import Quantization
+from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.graph.executor import Executor, Tensors, as_numpy, as_tensor
 from halfbyte.graph.operators import laid_out
 from halfbyte.methods.grid import Grid
 from halfbyte.onnxkit.batching import Feeds
-from halfbyte.onnxkit.nodes import ancestors, name_of, reads
-from halfbyte.simulate.recording import record_grid
+from halfbyte.onnxkit.nodes import name_of
 
 
-class Simulation:
+def _parameter(array: np.ndarray, device: torch.device) -> nn.Parameter:
+    return nn.Parameter(torch.tensor(array, dtype=torch.float32, device=device))
+
+
+class SimulatedGrid(nn.Module):
+    """An activation's grid. Its `scale` is a parameter, and its zero point stays."""
+
+    def __init__(self, record: ActivationGrid, device: torch.device) -> None:
+        super().__init__()
+        self.scale = _parameter(record.scale, device)
+        self.low = -as_tensor(record.zero_point, device).float()
+        self.high = self.low + as_tensor(record.top_code, device)
+
+    def forward(self, axes: int) -> Grid:
+        """Return the grid, shaped to broadcast against a tensor of this many axes."""
+        shape = (-1, *[1] * (axes - 2)) if self.scale.ndim else ()
+        return Grid(*(x.reshape(shape) for x in (self.scale, self.low, self.high)))
+
+
+class SimulatedLayer(nn.Module):
+    """A layer's record. Its `scale` and its `bias`, in the output's units, are parameters."""
+
+    def __init__(
+        self, record: QuantizedLayer, input_grid: ActivationGrid | None, device: torch.device
+    ) -> None:
+        super().__init__()
+        bias = record.bias.astype(np.float32)
+        if record.integer and input_grid:
+            bias *= input_grid.scale * record.scale
+        self.scale, self.bias = _parameter(record.scale, device), _parameter(bias, device)
+        self._record = record
+        self._kept: tuple[int, Tensor] | None = None
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and bias. Without gradients, the weight is made once for each scale."""
+        if torch.is_grad_enabled():
+            return self._weight(), self.bias
+        if self._kept is None or self._kept[0] != self.scale._version:
+            self._kept = self.scale._version, self._weight()
+        return self._kept[1], self.bias
+
+    def _weight(self) -> Tensor:
+        record, device = self._record, self.scale.device
+        weight = as_tensor(record.codes, device) * record.by_channel(self.scale)
+        if record.offset is not None:
+            weight = weight + as_tensor(record.by_channel(record.offset), device)
+        return laid_out(weight)
+
+
+class Simulation(nn.Module):
     """Computes what the written file should. Layers that have no record yet run in float.
 
-    `watch` sees each value before it is rounded.
+    Gradients pass straight through each rounding. `watch` sees each value before it is rounded.
     """
 
     def __init__(
@@ -29,32 +76,42 @@ class Simulation:
         device: torch.device,
         watch: Callable[[str, Tensor], None] | None = None,
     ) -> None:
-        self.quantization, self.device, self._watch = quantization, device, watch
-        self.graph = quantization.model.graph
-        self._grids = {
-            name: record_grid(record, device) for name, record in quantization.activations.items()
-        }
+        super().__init__()
+        self.graph, self.device, self._watch = quantization.model.graph, device, watch
+        self._records = quantization.activations
         self._executor = Executor(quantization.model, device)
+        self._inputs = {
+            name_of(node): name_of(node.inputs[0]) for node in self.graph if node.inputs
+        }
+        # Values that share a record share a grid. Names may hold dots, so torch gets a plain list.
+        shared = {id(record): SimulatedGrid(record, device) for record in self._records.values()}
+        self.grids = {name: shared[id(record)] for name, record in self._records.items()}
+        self.layers: dict[str, SimulatedLayer] = {}
+        self._parts = nn.ModuleDict({f"grid{k}": grid for k, grid in enumerate(shared.values())})
+        for name, record in quantization.layers.items():
+            self.set_layer(name, record)
 
+    def set_layer(self, name: str, record: QuantizedLayer) -> None:
+        input_grid = self._records.get(self._inputs[name])
+        layer = self.layers[name] = SimulatedLayer(record, input_grid, self.device)
+        self._parts[f"layer{list(self.layers).index(name)}"] = layer
+
+    def forward(
+        self,
+        feeds: Mapping[str, Tensor],
+        wanted: Sequence[str] | None = None,
+        nodes: Sequence[ir.Node] | None = None,
+    ) -> Tensors:
+        """Return the outputs by name, or the `wanted` values from running only these `nodes`."""
+        wanted = list(map(name_of, self.graph.outputs)) if wanted is None else wanted
+        names = map(name_of, self.graph if nodes is None else nodes)
+        parameters = {name: self.layers[name]() for name in names if name in self.layers}
+        return self._executor.run(feeds, wanted, self._snap, nodes, parameters)
+
+    @torch.no_grad()  # Worker threads do not inherit that.
     def run(self, feeds: Feeds) -> list[np.ndarray]:
-        names = [name_of(value) for value in self.graph.outputs]
-        tensors = {name: as_tensor(array, self.device) for name, array in feeds.items()}
-        outputs = self.run_nodes(tensors, names, list(self.graph))
-        return [as_numpy(outputs[name]) for name in names]
-
-    def run_nodes(self, feeds: Tensors, wanted: list[str], nodes: list[ir.Node]) -> Tensors:
-        for node in nodes:
-            name = name_of(node)
-            if name in self.quantization.layers and name not in self._executor.parameters:
-                self._executor.parameters[name] = self._parameters(node)
-        return self._executor.run(feeds, wanted, self._snap, nodes)
-
-    def _parameters(self, node: ir.Node) -> tuple[Tensor, Tensor]:
-        layer = self.quantization.layers[name_of(node)]
-        bias = layer.bias.astype(np.float32)
-        if layer.integer:
-            bias *= self.quantization.activations[name_of(node.inputs[0])].scale * layer.scale
-        return laid_out(as_tensor(layer.weight(), self.device)), as_tensor(bias, self.device)
+        outputs = self({name: as_tensor(array, self.device) for name, array in feeds.items()})
+        return [as_numpy(outputs[name_of(value)]) for value in self.graph.outputs]
 
     def _snap(self, name: str, tensor: Tensor) -> Tensor:
         if self._watch:
@@ -64,52 +121,4 @@ class Simulation:
 
     def grid(self, name: str, tensor: Tensor) -> Grid | None:
         """Return a value's grid, shaped to broadcast against it."""
-        if (grid := self._grids.get(name)) is None or not grid.scale.ndim:
-            return grid
-        return Grid(
-            *(x.reshape(-1, *[1] * (tensor.ndim - 2)) for x in (grid.scale, grid.low, grid.high))
-        )
-
-
-class Frontier:
-    """For every batch, the values that the rest of the graph still needs, as uint8 if quantized."""
-
-    def __init__(
-        self, simulation: Simulation, batches: Iterable[Feeds], budget: MemoryBudget
-    ) -> None:
-        self._simulation, self._budget = simulation, budget
-        self._pending = list(simulation.graph)
-        self._buffers = {name_of(value): SpillBuffer(budget) for value in simulation.graph.inputs}
-        self._count = 0
-        for feeds in batches:
-            self._count += 1
-            for name, array in feeds.items():
-                self._buffers[name].append(array)
-
-    def advance(self, target: ir.Value, as_stored: bool = True) -> Iterator[Tensor]:
-        """Compute as far as `target`, and yield it for each batch: as it is stored, or in float."""
-        needed = ancestors([target], self._buffers)
-        nodes = [node for node in self._pending if node in needed]
-        self._pending = [node for node in self._pending if node not in needed]
-        live = {name_of(value) for node in self._pending for value in reads(node)}
-        read = {name_of(value) for node in nodes for value in reads(node)}
-        made = [name_of(value) for node in nodes for value in node.outputs if value.name in live]
-        old, new = self._buffers, {name: SpillBuffer(self._budget) for name in made}
-        self._buffers = {name: buffer for name, buffer in old.items() if name in live} | new
-        for index in range(self._count):
-            feeds = {name: self._decode(name, old[name][index]) for name in old if name in read}
-            for name, tensor in self._simulation.run_nodes(feeds, made, nodes).items():
-                new[name].append(self._encode(name, tensor))
-            stored, device = self._buffers[name_of(target)][index], self._simulation.device
-            yield as_tensor(stored, device) if as_stored else self._decode(name_of(target), stored)
-
-    def _encode(self, name: str, tensor: Tensor) -> np.ndarray:
-        if grid := self._simulation.grid(name, tensor):
-            tensor = grid.steps(tensor).sub_(grid.low).to(torch.uint8)
-        return as_numpy(tensor)
-
-    def _decode(self, name: str, array: np.ndarray) -> Tensor:
-        tensor = as_tensor(array, self._simulation.device)
-        if grid := self._simulation.grid(name, tensor):
-            return tensor.float().add_(grid.low).mul_(grid.scale)
-        return tensor
+        return self.grids[name](tensor.ndim) if name in self.grids else None

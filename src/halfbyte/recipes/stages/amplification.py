@@ -7,19 +7,21 @@ not show this, so rounding is tried out.
 
 import math
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from halfbyte.data.calibration import Calibration
 from halfbyte.graph.executor import Executor
 from halfbyte.graph.flow import steep_paths
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Quantizer
 from halfbyte.onnxkit.nodes import after_clamp, ancestors, name_of
-from halfbyte.recipes.job import Job
-from halfbyte.recipes.nearest import nearest_layer
 from halfbyte.recipes.plan import Plan
+from halfbyte.recipes.settings import Width
+from halfbyte.recipes.stages.rounding import nearest_layer
 
 # Errors are shares of a value's variance: of all roundings together, and then of one alone.
 _HARMFUL = 4e-3
@@ -33,63 +35,68 @@ _WHY = "a logarithm, root, quotient or normalisation after it needs more than 8 
 Paths = dict[ir.Value, set[Layer]]
 
 
-def spare_amplified(job: Job, plan: Plan) -> None:
+def spare_amplified(plan: Plan, calibration: Calibration) -> Plan:
     """Take the grids, and if need be the codes, from whatever is harmfully amplified."""
-    network = job.network
+    network = plan.network
     ends = {name_of(x.input) for x in network.layers if x.node not in network.after_selection}
     ends = (ends | set(network.steady_outputs())) & network.shapes.keys()
-    paths = {v: x for v, x in steep_paths(network.graph, job.layers).items() if v.name in ends}
+    paths = {v: x for v, x in steep_paths(network.graph, plan.layers).items() if v.name in ends}
     if not paths:
-        return
+        return plan
     # On a grid, a filter bank could give zero, which has no logarithm. Fitted, it could give less.
     banks = {x for layers in paths.values() for x in layers if _is_filter_bank(plan, x)}
-    sides = (value for x in banks for value in (x.input, after_clamp(x.output)))
-    points, unroundable = set(filter(None, map(plan.point, sides))), []
-    if harmed := _Trial(job, plan, paths).harmed(plan.points, job.layers, _HARMFUL):
-        trial = _Trial(job, plan, harmed)
-        points.update(x for x in plan.points if trial.harmed([x], [], _HARMFUL_ALONE))
-        unroundable = [x for x in plan.twins if trial.harmed([], x, _HARMFUL_ALONE)]
-    spared = plan.leave_float(points, _WHY)
-    plan.unread([layer for layer in spared if layer.node.op_type == "Conv"])
+    sides = (name_of(value) for x in banks for value in (x.input, after_clamp(x.output)))
+    harmful, unroundable = set(filter(None, map(plan.quantizer, sides))), []
+    if harmed := _Trial(plan, calibration, paths).harmed(plan.quantizers, plan.layers, _HARMFUL):
+        trial = _Trial(plan, calibration, harmed)
+        harmful.update(x for x in plan.quantizers if trial.harmed([x], [], _HARMFUL_ALONE))
+        unroundable = [x for x in plan.twin_layers if trial.harmed([], x, _HARMFUL_ALONE)]
+    spared = plan.layers_beside(harmful)
+    plan = plan.left_float(harmful, _WHY).unread_by([x for x in spared if x.node.op_type == "Conv"])
     for layers in unroundable:
-        plan.keep_weights(layers, _WHY)
-    rounded = banks.union(spared)
-    plan.rounded.update(x for layers in plan.twins if rounded.intersection(layers) for x in layers)
-    plan.pin(plan.rounded)
-    for point in plan.points:
-        if plan.rounded.intersection(point.readers):
-            point.bits = 8
+        plan = plan.with_float_weights(layers, _WHY)
+    chosen = {layer.name for layer in (*banks, *spared)}
+    rounded = frozenset(name for names in plan.twins if chosen & set(names) for name in names)
+    return replace(
+        plan.pinning(rounded),
+        rounded=rounded,
+        widths={**plan.widths, **dict.fromkeys(rounded, Width(8, 8, kept=True))},
+        quantizers=tuple(
+            replace(x, bits=8) if rounded & set(x.readers) else x for x in plan.quantizers
+        ),
+    )
 
 
 def _is_filter_bank(plan: Plan, layer: Layer) -> bool:
     """Say whether the layer only adds up energies."""
-    positive = layer.weight.min() >= 0 and plan.summary(layer.input).least.min() >= 0
+    positive = layer.weight.min() >= 0 and plan.input_summary(layer).least.min() >= 0
     return bool(positive) and layer.groups == 1
 
 
 class _Trial:
     """Runs some samples as far as the ends of `paths`, with chosen parts rounded to 8 bits."""
 
-    def __init__(self, job: Job, plan: Plan, paths: Paths) -> None:
-        self._job, self._plan, self._paths = job, plan, paths
-        self._executor = Executor(job.network.model, job.network.device)
+    def __init__(self, plan: Plan, calibration: Calibration, paths: Paths) -> None:
+        self._plan, self._paths, network = plan, paths, plan.network
+        self._executor = Executor(network.model, network.device)
         needed = ancestors(paths)
-        self._nodes = [node for node in job.network.graph if node in needed]
-        self._made = {value for node in needed for value in node.outputs}
+        self._nodes = [node for node in network.graph if node in needed]
+        self._made = {name_of(value) for node in needed for value in node.outputs}
         self._compared = {*paths, *(after_clamp(x.output) for xs in paths.values() for x in xs)}
-        size = sum(math.prod(job.network.shapes.get(name_of(v), ())) for v in self._made)
+        size = sum(math.prod(network.shapes.get(name, ())) for name in self._made)
         count = min(max(_TRIAL_ELEMENTS // size, _TRIAL_SAMPLES[0]), _TRIAL_SAMPLES[1])
-        self._batches = list(map(job.network.tensors, job.batches(job.calibration.fitted[:count])))
+        batches = network.batches(calibration, calibration.fitted[:count])
+        self._batches = list(map(network.tensors, batches))
         self._exact = self._run([], [])
 
     def harmed(
-        self, points: Collection[Quantizer], layers: Collection[Layer], least: float
+        self, quantizers: Collection[Quantizer], layers: Collection[Layer], least: float
     ) -> Paths:
         """Return the paths that end with an error over `least`, and far over their first."""
-        layers = [layer for layer in layers if layer.output in self._made]
-        if not layers and not any(self._made.intersection(point.members) for point in points):
+        layers = [layer for layer in layers if layer.output.name in self._made]
+        if not layers and not any(self._made.intersection(x.members) for x in quantizers):
             return {}
-        errors = {k: _error(y, self._exact[k]) for k, y in self._run(points, layers).items()}
+        errors = {k: _error(y, self._exact[k]) for k, y in self._run(quantizers, layers).items()}
         return {
             end: sources
             for end, sources in self._paths.items()
@@ -97,15 +104,15 @@ class _Trial:
             and errors[end] > _AMPLIFIED * max(errors[after_clamp(x.output)] for x in sources)
         }
 
-    def _run(self, points: Iterable[Quantizer], layers: Iterable[Layer]) -> dict[ir.Value, Tensor]:
-        job = self._job
+    def _run(
+        self, quantizers: Iterable[Quantizer], layers: Iterable[Layer]
+    ) -> dict[ir.Value, Tensor]:
+        plan, tensor_of = self._plan, self._plan.network.tensor
         grids = {
-            name_of(value): self._plan.summary(point.measured).full_grid(8)
-            for point in points
-            for value in point.members
+            name: plan.summary(x.measured).full_grid(8) for x in quantizers for name in x.members
         }
-        self._executor.parameters = {
-            x.name: (job.tensor(nearest_layer(job, x, 8, None).weight()), job.tensor(x.bias))
+        parameters = {
+            x.name: (tensor_of(nearest_layer(plan, x, 8).weight()), tensor_of(x.bias))
             for x in layers
         }
         kept: dict[str, list[Tensor]] = {name_of(value): [] for value in self._compared}
@@ -120,7 +127,7 @@ class _Trial:
             return rounded
 
         for feeds in self._batches:
-            self._executor.run(feeds, [], see, self._nodes)
+            self._executor.run(feeds, [], see, self._nodes, parameters)
         return {value: torch.cat(kept[name_of(value)]) for value in self._compared}
 
 

@@ -1,22 +1,21 @@
 """Give activation channels scales of their own, folded into the weights around them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halfbyte.format.records import Quantization, QuantizedLayer
-from halfbyte.graph.channels import ChannelGroup, gate_reach, rescale
+from halfbyte.format.records import QuantizedLayer
+from halfbyte.graph.channels import ChannelGroup, channel_groups, gate_reach, rescale
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.placement import Quantizer
+from halfbyte.graph.twins import twin_values
 from halfbyte.methods.equalization import LEVELS, Term, activation_term, equalize, weight_term
 from halfbyte.methods.grid import Grid
 from halfbyte.methods.sensitivity import innovation
 from halfbyte.onnxkit.nodes import name_of
-from halfbyte.recipes.job import Job
-from halfbyte.recipes.observation import Observations
+from halfbyte.recipes.plan import Plan
 from halfbyte.simulate.recording import grid_record
 
 # The share of a group's cost that factors may leave. Across a gate they add an operator.
@@ -26,83 +25,93 @@ _GATE_OVERHEAD = 200
 _SOFT_MAXIMUM = 6.0
 
 
-@dataclass
-class Factors:
-    """The factors of layers' inputs and outputs by layer name, and what storing them takes."""
-
-    inputs: dict[str, Tensor] = field(default_factory=dict)
-    outputs: dict[str, Tensor] = field(default_factory=dict)
-    stored_bytes: int = 0
-
-    def noted(self, name: str, record: QuantizedLayer) -> QuantizedLayer:
-        before, after = (
-            (side[name] * LEVELS).round().numpy(force=True).astype(np.uint8)
-            if name in side
-            else None
-            for side in (self.inputs, self.outputs)
-        )
-        return replace(record, input_factors=before, output_factors=after)
+def groups_of(plan: Plan) -> dict[str, ChannelGroup]:
+    tied = twin_values(plan.network.graph, plan.twin_layers)
+    return channel_groups(plan.network, plan.layers, tied)
 
 
-def fold_factors(
-    job: Job,
-    groups: Mapping[str, ChannelGroup],
-    points: Sequence[Quantizer],
-    seen: Observations,
-    result: Quantization,
-) -> Factors:
-    """Rescale each group where that pays. The graph and `seen` change to match, and `result` gets
-    the grids of any nodes that are added."""
-    folded = Factors()
+def with_factors(plan: Plan, name: str, record: QuantizedLayer) -> QuantizedLayer:
+    """Return a layer's record with its factors noted."""
+    before, after = (
+        (side[name] * LEVELS).round().numpy(force=True).astype(np.uint8) if name in side else None
+        for side in (plan.input_factors, plan.output_factors)
+    )
+    return replace(record, input_factors=before, output_factors=after)
+
+
+def fold_factors(plan: Plan) -> Plan:
+    """Rescale each group of channels where that pays."""
+    plan = replace(plan, network=plan.network.copy())
+    groups = groups_of(plan)
     for group in dict.fromkeys(groups.values()):
-        measured = all(x.name in seen.sensitivities for x in group.producers + group.consumers)
-        # Across a gate, factors need a grid in steps of 1/255.
-        passes_gates = bool(points) and job.settings.scales != "fixed-point"
-        if not (group.scalable and measured) or (group.gates and not passes_gates):
-            continue
-        own = [point for point in points if groups.get(name_of(point.measured)) is group]
-        terms = [activation_term(seen.summaries[name_of(p.measured)], p.bits) for p in own]
-        terms += [_weight_term(job, layer, seen) for layer in group.consumers if layer.groups == 1]
-        if job.settings.scales != "channel":
-            terms += [_shared_scale_term(job, layer, seen) for layer in group.producers]
-        floor = torch.zeros_like(seen.sensitivities[group.producers[0].name])
-        for value, cap in group.caps:
-            floor = floor.maximum(seen.summaries[name_of(value)].most / cap)
-        factors, left = equalize(terms, floor)
-        if left > (_WORTHWHILE_GATED if group.gates else _WORTHWHILE):
-            continue
-        restorers = rescale(job.network, group, factors.numpy(force=True))
-        for gate, restorer in zip(group.gates, restorers, strict=True):
-            least, most = torch.tensor(gate_reach(gate))
-            reach = Grid.spanning(least, most, 8)
-            exact = Grid.spanning(torch.tensor(0.0), torch.tensor(1.0), 8)
-            result.activations[name_of(restorer.outputs[0])] = grid_record(reach)
-            result.activations[name_of(restorer.inputs[1])] = grid_record(exact)
-        for name in {name_of(value) for value in group.values} & seen.summaries.keys():
-            seen.summaries[name] = seen.summaries[name].divided(factors)
-        for layer in group.producers:
-            seen.sensitivities[layer.name] = seen.sensitivities[layer.name] * factors.square()
-            folded.outputs[layer.name] = factors
-        folded.inputs |= {layer.name: factors for layer in group.consumers}
-        uses = len(group.producers) + len(group.consumers)
-        folded.stored_bytes += len(factors) * 4 // 3 + 16 * uses  # As base64, repeats compressed.
-        folded.stored_bytes += len(group.gates) * (len(factors) + _GATE_OVERHEAD)
-    return folded
+        own = [x for x in plan.quantizers if groups.get(x.measured) is group]
+        if (factors := _worthwhile_factors(plan, group, own)) is not None:
+            plan = _folded(plan, group, factors)
+    return plan
 
 
-def _weight_term(job: Job, layer: Layer, seen: Observations) -> Term:
-    squares = job.tensor(layer.weight).square().reshape(layer.channels, layer.weight.shape[1], -1)
-    relative_error = 3.5 / 4 ** min(job.widths[layer.name].weights, 7)  # Of a well-scaled row.
-    energy = seen.sensitivities[layer.name] @ squares.sum(2) * relative_error / squares.shape[1]
-    return weight_term(energy, innovation(seen.summaries[name_of(layer.input)], layer.kernel, 1))
+def _worthwhile_factors(plan: Plan, group: ChannelGroup, own: list[Quantizer]) -> Tensor | None:
+    sensitivities, scales = plan.observed.sensitivities, plan.settings.scales
+    measured = all(layer.name in sensitivities for layer in group.producers + group.consumers)
+    # Across a gate, factors need a grid in steps of 1/255.
+    passes_gates = bool(plan.quantizers) and scales != "fixed-point"
+    if not (group.scalable and measured) or (group.gates and not passes_gates):
+        return None
+    terms = [activation_term(plan.summary(x.measured), x.bits) for x in own]
+    terms += [_weight_term(plan, layer) for layer in group.consumers if layer.groups == 1]
+    if scales != "channel":
+        terms += [_shared_scale_term(plan, layer) for layer in group.producers]
+    floor = torch.zeros_like(sensitivities[group.producers[0].name])
+    for value, cap in group.caps:
+        floor = floor.maximum(plan.summary(name_of(value)).most / cap)
+    factors, left = equalize(terms, floor)
+    return factors if left <= (_WORTHWHILE_GATED if group.gates else _WORTHWHILE) else None
 
 
-def _shared_scale_term(job: Job, layer: Layer, seen: Observations) -> Term:
+def _folded(plan: Plan, group: ChannelGroup, factors: Tensor) -> Plan:
+    """Edit the stage's own copy of the graph, and return the plan that matches it."""
+    grids, seen = dict(plan.grids), plan.observed
+    restorers = rescale(plan.network, group, factors.numpy(force=True))
+    for gate, restorer in zip(group.gates, restorers, strict=True):
+        for value, ends in ((restorer.outputs[0], gate_reach(gate)), (restorer.inputs[1], (0, 1))):
+            least, most = torch.tensor(ends, dtype=torch.float32)
+            grids[name_of(value)] = grid_record(Grid.spanning(least, most, 8))
+    values = {name_of(value) for value in group.values} & seen.summaries.keys()
+    producers, consumers = ([x.name for x in side] for side in (group.producers, group.consumers))
+    stored = len(factors) * 4 // 3 + 16 * len(producers + consumers)  # As base64, compressed.
+    return replace(
+        plan.with_observed(
+            summaries={name: seen.summaries[name].divided(factors) for name in values},
+            sensitivities={name: seen.sensitivities[name] * factors.square() for name in producers},
+        ),
+        grids=grids,
+        input_factors={**plan.input_factors, **dict.fromkeys(consumers, factors)},
+        output_factors={**plan.output_factors, **dict.fromkeys(producers, factors)},
+        factor_bytes=plan.factor_bytes + stored + len(restorers) * (len(factors) + _GATE_OVERHEAD),
+    )
+
+
+def _weight_term(plan: Plan, layer: Layer) -> Term:
+    squares = (
+        plan.network.tensor(layer.weight)
+        .square()
+        .reshape(layer.channels, layer.weight.shape[1], -1)
+    )
+    relative_error = 3.5 / 4 ** min(plan.widths[layer.name].weights, 7)  # Of a well-scaled row.
+    energy = (
+        plan.observed.sensitivities[layer.name] @ squares.sum(2) * relative_error / squares.shape[1]
+    )
+    return weight_term(energy, innovation(plan.input_summary(layer), layer.kernel, 1))
+
+
+def _shared_scale_term(plan: Plan, layer: Layer) -> Term:
     """With one scale for the layer, the step follows its widest rows."""
-    reach = job.tensor(layer.weight).flatten(1).abs().amax(1).double() + 1e-30
-    bits = min(job.widths[layer.name].weights, 7)
-    variance = innovation(seen.summaries[name_of(layer.input)], layer.kernel, layer.groups)
+    reach = plan.network.tensor(layer.weight).flatten(1).abs().amax(1).double() + 1e-30
+    bits = min(plan.widths[layer.name].weights, 7)
+    variance = innovation(plan.input_summary(layer), layer.kernel, layer.groups)
     exposure = variance.view(layer.groups, -1).mean(1) * layer.fan_in
-    gain = seen.sensitivities[layer.name] * exposure.repeat_interleave(len(reach) // layer.groups)
+    gain = plan.observed.sensitivities[layer.name] * exposure.repeat_interleave(
+        len(reach) // layer.groups
+    )
     step = 2 * reach.max() / reach.norm(_SOFT_MAXIMUM) / 2**bits
     return Term(gain.double() * step**2 / 12, reach, _SOFT_MAXIMUM)

@@ -1,0 +1,1 @@
+"""One file for each verb: its arguments, and how its result is shown."""
