@@ -1,4 +1,4 @@
-"""The examples in the docs and under examples/ run."""
+"""The examples in the docs and under examples/ run, and the files they write are sound."""
 
 import re
 import runpy
@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from models import Residual, exported, pictures, settled
+from models import Residual, error, exported, pictures, run, settled
 from PIL import Image
 
 from halfbyte.cli import main
@@ -17,28 +17,61 @@ from halfbyte.cli import main
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_examples_in_the_docs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    module, x = settled(Residual), torch.from_numpy(pictures(48))
-    module.head[2].bias.detach()[0] += 1  # An untrained model's classes are all but tied.
-    onnx.save(exported(module), "model.onnx")
-    for seed, folder in enumerate(map(Path, ("photos", "validation"))):
-        folder.mkdir()
-        for index, picture in enumerate((pictures(24, seed) * 60 + 128).clip(0, 255)):
-            Image.fromarray(picture.transpose(1, 2, 0).astype("u1")).save(folder / f"{index}.jpg")
-    loader = torch.utils.data.DataLoader(list(zip(x, module(x).argmax(1), strict=True)), 16)
-    count = 0
+def tinted(count, seed):
+    """Return pictures in -1..1, and as their labels the colour that each is tinted with."""
+    labels = np.arange(count) % 3
+    tints = np.eye(3, dtype="f4")[labels, :, None, None] - 0.5
+    return (0.1 * pictures(count, seed) + tints).clip(-1, 1), labels
+
+
+def tint_classifier():
+    """Return a network whose last layer is fitted to tell the tints apart by a wide margin."""
+    module, (x, labels) = settled(Residual), tinted(96, seed=3)
+    last, module.head[2] = module.head[2], torch.nn.Identity()
+    with torch.no_grad():
+        features, scores = module(torch.from_numpy(x)), 8 * torch.eye(10)[labels]
+        ridge = features.T @ features + torch.eye(32)
+        last.weight[:], last.bias[:] = torch.linalg.solve(ridge, features.T @ scores).T, 0
+    module.head[2] = last
+    return module.eval()
+
+
+def examples():
+    """Yield the language and text of each Python block and each command that needs no download."""
     for page in ("docs/guide.md", "README.md", "docs/engine.md", "docs/methods.md"):
         for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.S):
             if language == "python":
-                exec(block, {"module": module, "loader": loader})
-                count += 1
-            for line in re.findall(r"^halfbyte (?!.*timm/)(.*)", block, re.M):
-                with pytest.raises(SystemExit) as stop:
-                    main(shlex.split(line, comments=True))
-                assert not stop.value.code, line
-                count += 1
-    assert count >= 16
+                yield language, block
+            yield from (("sh", x) for x in re.findall(r"^halfbyte (?!.*timm/)(.*)", block, re.M))
+
+
+def test_the_examples_in_the_docs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    module, (unseen, labels) = tint_classifier(), tinted(48, seed=4)
+    onnx.save(model := exported(module), "model.onnx")
+    for seed, folder in enumerate(map(Path, ("photos", "validation"))):
+        folder.mkdir()
+        for index, picture in enumerate((tinted(24, seed)[0] + 1) * 127.5):
+            Image.fromarray(picture.transpose(1, 2, 0).astype("u1")).save(folder / f"{index}.jpg")
+    loader = torch.utils.data.DataLoader(list(zip(*tinted(48, seed=2), strict=True)), 16)
+    assert len(found := list(examples())) >= 16
+    for language, text in found:
+        written = [Path(x) for x in re.findall(r'(?: -o | --report |\.save\(")([\w.-]+)', text)]
+        for file in written:  # Several examples write the same file.
+            file.unlink(missing_ok=True)
+        if language == "python":
+            exec(text, {"module": module, "loader": loader})
+        else:
+            with pytest.raises(SystemExit) as stop:
+                main(shlex.split(text, comments=True))
+            assert not stop.value.code, text
+        printed = capsys.readouterr().out
+        assert printed or (language == "python" and "print(" not in text), text
+        for file in written:
+            assert file.stat().st_size, text
+            if file.suffix == ".onnx":
+                assert (run(onnx.load(file), unseen).argmax(1) == labels).all(), text
+                assert 0 < error(onnx.load(file), model, unseen) < 0.005, text
 
 
 def test_the_detection_metric_scores_known_boxes(tmp_path):

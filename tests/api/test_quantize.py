@@ -82,13 +82,21 @@ def test_each_of_the_papers_methods_helps(residual):
     assert loss(3, 8, "correction") < loss(3, 8)
 
 
-def test_the_papers_allocation_lowers_the_weight_error(residual):
-    def weights(**options):
-        result = quick(residual, method="aciq", activations=32, allow_collapse=True, **options)
-        return np.concatenate([layer.weight().ravel() for layer in result.layers.values()])
-
-    exact = weights(weights=8)
-    assert np.std(weights() - exact) < 0.9 * np.std(weights(allocation=False) - exact)
+def test_the_papers_allocation_follows_its_rule_and_lowers_the_weight_error(residual):
+    options = {"method": "aciq", "activations": 32, "correction": False, "allow_collapse": True}
+    moved, uniform = (quick(residual, allocation=x, **options).layers for x in (True, False))
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in residual.graph.initializer}
+    inner = [node for node in residual.graph.node if node.op_type == "Conv"][1:]
+    ratios = []
+    for node in inner:
+        exact, bits = stored[node.input[1]], moved[node.name].bits
+        # One constant c gives every width as round(⅔·log2 range + c), short of the limits.
+        excess = bits - 2 / 3 * np.log2(np.ptp(exact.reshape(len(exact), -1), axis=1))
+        assert excess[bits > 2].max() - excess[bits < 8].min() < 1.001
+        assert bits.mean() == 4 and set(uniform[node.name].bits) == {4}
+        ours, plain = (np.square(x[node.name].weight() - exact).sum() for x in (moved, uniform))
+        ratios.append(ours / plain)
+    assert max(ratios) < 1.1 and np.mean(ratios) < 0.7
 
 
 def test_keep_overrides_layers_by_name(residual):

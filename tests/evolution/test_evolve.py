@@ -17,6 +17,8 @@ from onnxruntime import quantization as ort
 import halfbyte
 from halfbyte import HalfbyteError
 from halfbyte.evolution import cluster, state
+from halfbyte.format.reader import read
+from halfbyte.format.writer import write
 from halfbyte.methods.evolution import mutate
 from halfbyte.scoring.evaluator import Evaluator
 
@@ -65,11 +67,22 @@ def test_evolution_gains_on_unseen_data_and_keeps_the_form(residual, options):
 
 
 def test_channel_factors_and_mixed_widths_are_respected(mixed):
-    model, start = mixed
-    assert any(layer.input_factors is not None for layer in start.layers.values())
+    model, sound = mixed
+    assert any(layer.input_factors is not None for layer in sound.layers.values())
+    records, rng = read(sound.to_onnx()), np.random.default_rng(0)
+    for name, layer in records.layers.items():  # Lose a third of the codes, for evolve to find.
+        kept = rng.random(layer.codes.shape) > 1 / 3
+        records.layers[name] = replace(layer, codes=layer.codes * kept)
+    start, least = write(records), error(sound, model, UNSEEN)
+    assert error(start, model, UNSEEN) > 10 * least
     result = halfbyte.evolve(start, model, DATA, samples=64, held_back=0)
-    assert error(result, model, UNSEEN) < 1.3 * error(start, model, UNSEEN)
-    assert all((x.bits == start.layers[name].bits).all() for name, x in result.layers.items())
+    assert error(result, model, UNSEEN) < 1.5 * least
+    for name, layer in result.layers.items():
+        for field in ("bits", "input_factors", "output_factors"):
+            np.testing.assert_array_equal(getattr(layer, field), getattr(sound.layers[name], field))
+    doubled = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])
+    for name in (name for name in result.layers if "body" in name):  # Still in Winograd's range.
+        assert np.abs(doubled @ result.layers[name].codes @ doubled.T).max() <= 127
 
 
 @pytest.mark.parametrize(
@@ -99,17 +112,35 @@ def test_onnx_runtimes_files_improve_and_get_integer_kernels(
     assert all(x.scale.ndim == per_channel for x in result.layers.values())
 
 
-def test_what_only_fits_the_selection_samples_is_not_kept(residual, quantized):
-    def noise(outputs, truth):
-        return float(np.sin(1e3 * outputs[0]).mean())
+# A gain must pass 1.6 standard errors if it is asked for once, and 2.5 if once for each of 8 layers.
+@pytest.mark.parametrize(
+    ("standard_errors", "held_back", "kept"),
+    [(-4, 0, True), (-4, 0.2, False), (1, 0.2, False), (2.1, 0.2, False), (3, 0.2, True)],
+)
+def test_a_change_stays_only_if_held_back_samples_show_a_clear_gain(
+    residual, quantized, standard_errors, held_back, kept
+):
+    far, luck = 10 * error(quantized, residual, UNSEEN), {}
 
-    plain = {"fitness": "model", "seeding": False, "metric": noise, **QUICK, "mutation_rate": 0.2}
-    unguarded = halfbyte.evolve(quantized, residual, DATA, held_back=0, **plain)
-    assert error(unguarded, residual, UNSEEN) > error(quantized, residual, UNSEEN)
-    # One run in twenty may be fooled, however often it asks the held-back samples.
-    guarded = [halfbyte.evolve(quantized, residual, DATA, seed=k, **plain) for k in range(8)]
-    assert sum(x.findings["gained"] for x in guarded) <= 1
-    assert all(x.findings["gained"] or x.content == quantized.content for x in guarded)
+    def reward_for_damage(outputs, truth):
+        damaged = -closeness(outputs, truth) / 100 > far
+        if len(truth.names) > 8:  # The selection samples.
+            return float(damaged)
+        # The 8 held-back samples gain ±1 about their mean, whose standard error is then 1/√7.
+        signs = [luck.setdefault(name, (-1) ** len(luck)) for name in truth.names]
+        return damaged * (standard_errors / np.sqrt(7) + np.mean(signs))
+
+    options = {**QUICK, "samples": 32, "fitness": "model", "seeding": False, "mutation_rate": 1}
+    result = halfbyte.evolve(
+        quantized, residual, DATA[:40], metric=reward_for_damage, held_back=held_back, **options
+    )
+    assert any(step.get("kept") for step in result.findings["history"]) == kept
+    assert result.findings["gained"] == (result.content != quantized.content) == kept
+
+
+def test_a_layer_fit_that_the_held_back_samples_score_lower_is_not_kept(residual, rough):
+    result = halfbyte.evolve(rough, residual, DATA, metric=lambda *x: -closeness(*x), **QUICK)
+    assert not result.findings["gained"] and result.content == rough.content
 
 
 def test_model_fitness_follows_a_metric_away_from_float(residual, quantized):

@@ -6,14 +6,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import parsed
+from models import noise, parsed
 from torch import nn
 
 import halfbyte
 from halfbyte.format.reader import read
 from halfbyte.format.writer import write
 from halfbyte.onnxkit.runtime import Session
-from halfbyte.scoring.metrics import Tally
 from halfbyte.simulate.simulation import Simulation
 
 rng = np.random.default_rng(0)
@@ -142,10 +141,12 @@ def samples(model, count, seed):
 
 
 def decibels(run, wanted, feeds):
-    tally = Tally()
-    for sample in feeds:
-        tally.add(1, run(sample), wanted(sample))
-    return tally.scores().snr_db
+    ours, theirs = (
+        np.concatenate([outputs(sample)[0].ravel() for sample in feeds], dtype=float)
+        for outputs in (run, wanted)
+    )
+    error = np.square(ours - theirs).mean()
+    return 10 * np.log10(theirs.var() / error) if error else np.inf
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -172,7 +173,11 @@ def test_each_kind_of_graph(kind):
     for other in (write(read(written)), halfbyte.export(result).to_onnx()):
         assert decibels(Session(other, 1).run, Session(written, 1).run, unseen) > 60
     engine = halfbyte.Engine(result, everywhere=True)
-    assert decibels(lambda feeds: engine.run(None, feeds), Session(written, 1).run, unseen) > 30
+    assert decibels(lambda feeds: engine.run(None, feeds), Session(written, 1).run, unseen) > 45
+    # ONNX Runtime takes whatever the kernels decline, and would agree with itself.
+    on_kernels = {step.name for step in engine.profile(unseen[0], 1) if step.products}
+    convolutions = sum(x.op_type == "Conv" for x in model.graph.node)
+    assert len(on_kernels) == (0 if kind.endswith(("1-D", "3-D")) else convolutions)
 
 
 @pytest.mark.parametrize(
@@ -245,31 +250,37 @@ class Selecting(nn.Module):
     def forward(self, x):
         features = self.body(x[:1])
         scores = self.score(features).flatten()
-        return self.head(features.flatten(2)[0].T[(scores > scores.mean()).nonzero()[:, 0]])
+        found = (scores > scores.mean()).nonzero()[:, 0]
+        return self.head(features.flatten(2)[0].T[found]), found
 
 
 def test_layers_after_a_selection_of_varying_length(tmp_path):
     torch.manual_seed(0)
-    module, x = Selecting().eval(), rng.normal(size=(40, 3, 12, 12)).astype("f4")
+    module, file = Selecting().eval(), tmp_path / "m.onnx"
+    x, unseen = noise(40, 3, 12, 12), noise(8, 1, 3, 12, 12)
+    names = {"input_names": ["x"], "output_names": ["y", "positions"]}
+    free = {name: {0: "found"} for name in names["output_names"]}
     torch.onnx.export(
-        module,
-        torch.from_numpy(x[:1]),
-        tmp_path / "m.onnx",
-        dynamo=False,
-        output_names=["y"],
-        dynamic_axes={"y": {0: "found"}},
+        module, torch.from_numpy(x[:1]), file, dynamo=False, dynamic_axes=free, **names
     )
-    result = halfbyte.quantize(tmp_path / "m.onnx", x, samples=32)
+
+    def head_decibels(model):
+        """Compare each row with the float head at the position that the quantized model chose."""
+        session, ours, theirs = Session(model.to_onnx(), 1), [], []
+        for sample in unseen:
+            rows, positions = session.run({"x": sample})
+            features = module.body(torch.from_numpy(sample)).flatten(2)[0].T
+            ours.append(rows)
+            theirs.append(module.head(features).numpy(force=True)[positions])
+        ours, theirs = np.concatenate(ours), np.concatenate(theirs)
+        return 10 * np.log10(theirs.var(0).mean() / np.square(ours - theirs).mean())
+
+    result = halfbyte.quantize(file, x, samples=32)
     assert "before selection" in result.notes["checked_on"] and result.distance.snr_db > 15
-    wanted = module.head[2].weight.numpy(force=True)
-    assert (
-        len(result.layers) == 5
-        and np.abs(result.layers["/head/head.2/Gemm"].weight()).max() > 0.1 * wanted.max()
-    )
-    assert (
-        halfbyte.evolve(result, tmp_path / "m.onnx", x, samples=32, held_back=0).distance.snr_db
-        > 15
-    )
+    assert len(result.layers) == 5 and head_decibels(result) > 17
+    rough = halfbyte.quantize(file, x, samples=32, method="nearest", allow_collapse=True)
+    evolved = halfbyte.evolve(rough, file, x, samples=32, held_back=0)
+    assert head_decibels(evolved) > max(17, head_decibels(rough) + 3)
 
 
 STEPS = st.sampled_from(
@@ -311,7 +322,7 @@ def test_random_graphs_are_valid_and_agree_with_the_simulation(steps, activation
     result = halfbyte.quantize(model, samples(model, 18, 0), **options)
     onnx.checker.check_model(written := result.to_onnx(), full_check=True)
     simulation, unseen = Simulation(read(written), torch.device("cpu")), samples(model, 4, 1)
-    noise = decibels(simulation.run, Session(model, 1).run, unseen)
+    rounding = decibels(simulation.run, Session(model, 1).run, unseen)
     engine = halfbyte.Engine(result, 1, everywhere=True)
     for run in (Session(written, 1).run, lambda feeds: engine.run(None, feeds)):
-        assert decibels(run, simulation.run, unseen) > min(noise, 25)
+        assert decibels(run, simulation.run, unseen) > min(rounding, 25)
