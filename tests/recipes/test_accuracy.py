@@ -61,10 +61,10 @@ def divergence(reference, logits):
     return float((p.exp() * (p - q)).sum(1).mean())
 
 
-# Rounding to 4 bits costs about a point of top-1, which is too near chance to ask a lead of.
+# At 4 bits rounding may cost no top-1, by luck. There the lead shows in changed answers and in KL.
 @pytest.mark.parametrize(
     ("bits", "most_drop", "most_kl", "least_lead"),
-    [(4, 0.7, 0.003, -0.5), (3, 1, 0.012, 1), (2, 2, 0.045, 15)],
+    [(4, 0.7, 0.0025, -0.5), (3, 1, 0.009, 1), (2, 2, 0.04, 15)],
 )
 def test_auto_keeps_the_accuracy_that_nearest_loses(trained, bits, most_drop, most_kl, least_lead):
     (calibration, _), (unseen, labels) = labelled(160, seed=1), labelled(4000, seed=2)
@@ -78,4 +78,6 @@ def test_auto_keeps_the_accuracy_that_nearest_loses(trained, bits, most_drop, mo
     assert 80 < top1(exact) < 99  # It has learnt the task, and some answers are close calls.
     assert top1(auto) > top1(exact) - most_drop
     assert top1(auto) > top1(nearest) + least_lead
+    changed = [np.mean(logits.argmax(1) != exact.argmax(1)) for logits in (auto, nearest)]
+    assert changed[0] < 0.6 * changed[1]
     assert divergence(exact, auto) < min(most_kl, divergence(exact, nearest) / 4)
