@@ -54,7 +54,8 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch, capsys):
         for index, picture in enumerate((tinted(24, seed)[0] + 1) * 127.5):
             Image.fromarray(picture.transpose(1, 2, 0).astype("u1")).save(folder / f"{index}.jpg")
     loader = torch.utils.data.DataLoader(list(zip(*tinted(48, seed=2), strict=True)), 16)
-    assert len(found := list(examples())) >= 16
+    found = list(examples())
+    assert len(found) >= 16
     for language, text in found:
         written = [Path(x) for x in re.findall(r'(?: -o | --report |\.save\(")([\w.-]+)', text)]
         for file in written:  # Several examples write the same file.

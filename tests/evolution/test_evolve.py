@@ -80,9 +80,13 @@ def test_channel_factors_and_mixed_widths_are_respected(mixed):
     for name, layer in result.layers.items():
         for field in ("bits", "input_factors", "output_factors"):
             np.testing.assert_array_equal(getattr(layer, field), getattr(sound.layers[name], field))
-    doubled = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]])
-    for name in (name for name in result.layers if "body" in name):  # Still in Winograd's range.
-        assert np.abs(doubled @ result.layers[name].codes @ doubled.T).max() <= 127
+
+
+def test_layers_within_winograd_range_stay_there(residual):
+    start = halfbyte.quantize(residual, DATA, samples=32, weights=5, activations=6)
+    result = halfbyte.evolve(start, residual, DATA, samples=32, held_back=0)
+    largest = [np.abs(x.codes).max() for name, x in result.layers.items() if "body" in name]
+    assert result.content != start.content and largest == [127 // 9] * 2
 
 
 @pytest.mark.parametrize(
@@ -112,7 +116,7 @@ def test_onnx_runtimes_files_improve_and_get_integer_kernels(
     assert all(x.scale.ndim == per_channel for x in result.layers.values())
 
 
-# A gain must pass 1.6 standard errors if it is asked for once, and 2.5 if once for each of 8 layers.
+# A gain must pass 1.6 standard errors if asked for once, and 2.5 if for each of 8 layers.
 @pytest.mark.parametrize(
     ("standard_errors", "held_back", "kept"),
     [(-4, 0, True), (-4, 0.2, False), (1, 0.2, False), (2.1, 0.2, False), (3, 0.2, True)],
