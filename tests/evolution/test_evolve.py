@@ -20,7 +20,7 @@ from halfbyte.evolution import cluster, state
 from halfbyte.format.reader import read
 from halfbyte.format.writer import write
 from halfbyte.methods.evolution import mutate
-from halfbyte.scoring.evaluator import Evaluator
+from halfbyte.scoring.evaluator import Evaluation
 
 DATA, UNSEEN = pictures(80, 1), pictures(200, 2)
 QUICK = {"samples": 64, "population": 2, "generations": 1}
@@ -204,8 +204,8 @@ def test_interruption_and_time_give_the_best_so_far(residual, rough):
 
 
 def test_max_drop_ends_the_papers_loop(residual, rough, monkeypatch):
-    drops, real = iter([0, 0, 5, *[0] * 9]), Evaluator.drop
-    monkeypatch.setattr(Evaluator, "drop", lambda *a: replace(real(*a), points=next(drops)))
+    drops, real = iter([0, 0, 5, *[0] * 9]), Evaluation.drop
+    monkeypatch.setattr(Evaluation, "drop", lambda self: real(self) | {"points": next(drops)})
     result = halfbyte.evolve(rough, residual, DATA, held_back=0, max_drop=1)
     assert (result.findings["stopped"], result.findings["steps"]) == ("max-drop", 1)
     changed = [(x.codes != rough.layers[name].codes).any() for name, x in result.layers.items()]
@@ -281,7 +281,7 @@ def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(residual, rough, 
         threaded.content == halfbyte.evolve(rough, residual, DATA, ray="local", **options).content
     )
 
-    marks, killed = cluster.RayScorer.marks, []
+    marks, killed = cluster.RayScorer.results, []
 
     def deadly(self, changes):
         if self._accepted and not killed:
@@ -289,7 +289,7 @@ def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(residual, rough, 
             os.kill(killed[0], signal.SIGKILL)
         return marks(self, changes)
 
-    monkeypatch.setattr(cluster.RayScorer, "marks", deadly)
+    monkeypatch.setattr(cluster.RayScorer, "results", deadly)
     with cluster.connected("local", 4) as ray:  # Two rows of two shards.
         assert ray.util.get_node_ip_address() == "127.0.0.1"
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"

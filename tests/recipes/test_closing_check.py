@@ -33,6 +33,6 @@ def test_a_file_that_differs_from_the_simulation_is_an_error(residual, monkeypat
         layers = {name: replace(x, scale=x.scale * 1.03) for name, x in records.layers.items()}
         return writer.write(replace(records, layers=layers))
 
-    monkeypatch.setattr("halfbyte.recipes.verification.write", faulty)
+    monkeypatch.setattr("halfbyte.recipes.closing_check.write", faulty)
     with pytest.raises(halfbyte.HalfbyteError, match="differs from the simulated"):
         quick(residual, weights=8)

@@ -17,7 +17,7 @@ _CHANCE_STEPS = 3
 
 
 def _unmasked(output: np.ndarray) -> np.ndarray:
-    return np.isfinite(output) & (output > _MASK)
+    return np.isfinite(output) & (output > np.float32(_MASK))
 
 
 @dataclass(frozen=True)
