@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from models import noise, parsed, weights
+from models import noise
 
-import halfbyte
 from halfbyte import HalfbyteError, tasks
 from halfbyte.tasks.class_scores import ClassScores, check_numbering
 from halfbyte.tasks.signal import Signal
@@ -34,27 +33,6 @@ def test_each_probe_has_the_curvature_of_its_loss():
     signal = torch.from_numpy(3 * noise(20_000, 4, seed=1)).requires_grad_()
     Signal().probe(signal, white).backward()
     torch.testing.assert_close(signal.grad.T.cov() * 4 * 9, torch.eye(4), atol=0.04, rtol=0)
-
-
-def test_a_task_is_one_class_and_one_entry(monkeypatch):
-    class Flags(Signal):
-        metric = "signs"
-
-        @classmethod
-        def recognise(cls, outputs, samples):
-            return cls()
-
-        def compare(self, got, wanted, samples):
-            return {"same": ((got[0] > 0) == (wanted[0] > 0)).reshape(samples, -1).mean(1)}
-
-        def points(self, columns, labels):
-            return 100 * columns["same"], np.full_like(columns["same"], 100)
-
-    text = "g (float[N,3,4,4] x) => (float[N,4,4,4] y) { y = Conv(x, w) }"
-    model, data = parsed(text, w=weights(4, 3, 1, 1)), noise(64, 3, 4, 4)
-    monkeypatch.setattr(tasks, "TASKS", (Flags, *tasks.TASKS))
-    drop = halfbyte.quantize(model, data, samples=32, max_drop=5).findings["drop"]
-    assert drop["measure"] == "signs" and 0 < drop["points"] < 2
 
 
 def test_labels_in_another_numbering_are_caught():

@@ -19,12 +19,6 @@ _FIGURES = {
     "metric": "metric {:.4g}",
     "reference_metric": "reference metric {:.4g}",
 }
-POINTS = {
-    "top-1": "points of top-1",
-    "metric": "points of the metric",
-    "agreement": "% of samples to another class (no labels were given)",
-    "noise": "% of the output's variance to error",
-}
 
 
 @contextmanager
@@ -88,9 +82,15 @@ def checks(facts: Facts) -> None:
         say(f"Float ({reason}): {', '.join(names[:3])}{more}")
 
 
+def unit(measure: str) -> str:
+    from halfbyte import tasks
+
+    return tasks.unit(measure)
+
+
 def drop(lost: Facts) -> str:
     return (
-        f"Loses {lost['points']:.2f} ± {lost['uncertainty']:.2f} {POINTS[lost['measure']]} "
+        f"Loses {lost['points']:.2f} ± {lost['uncertainty']:.2f} {unit(lost['measure'])} "
         f"(95% interval, {lost['samples']} samples)"
     )
 

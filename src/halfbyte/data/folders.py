@@ -6,8 +6,6 @@ from pathlib import Path
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.pictures import ORIGINAL_SUFFIXES, holds_picture, is_image
 
-__all__ = ["find_images", "is_image"]
-
 _SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 

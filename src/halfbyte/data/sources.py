@@ -13,8 +13,9 @@ import numpy as np
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.arrays import StoredArray, open_arrays
-from halfbyte.data.folders import find_images, is_image
+from halfbyte.data.folders import find_images
 from halfbyte.data.labels import find_labels, label_lists
+from halfbyte.data.pictures import is_image
 from halfbyte.data.samples import ArrayBatch, Sample, as_array, loaded, unpack
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import Input, Runner

@@ -64,7 +64,7 @@ def model_sections(
         "bytes": file.bytes,
         "float_bytes": model.session.bytes,
         "drop": result.drop(),
-        "score": result.score,
+        "score": result.score if result.has_truth else None,
         "kl": kl,
         "snr_db": snr_db,
         "checked_on": checked_on,

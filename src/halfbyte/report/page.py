@@ -8,6 +8,7 @@ import jinja2
 
 from halfbyte._support.text import printable
 from halfbyte.report import charts
+from halfbyte.tasks import unit
 
 
 def render(verb: str, command: str, sections: Mapping[str, Any]) -> bytes:
@@ -21,5 +22,5 @@ def render(verb: str, command: str, sections: Mapping[str, Any]) -> bytes:
     )
     absent = dict.fromkeys(["ship", "layers", "evolution"])
     facts = {"verb": verb, "command": command, "version": version("halfbyte"), **absent, **sections}
-    page = environment.get_template("page.html").render(charts=charts, **facts)
+    page = environment.get_template("page.html").render(charts=charts, unit=unit, **facts)
     return page.encode(errors="replace")

@@ -156,7 +156,7 @@ class Evaluation:
     @property
     def criterion(self) -> str:
         """What models are ranked by."""
-        return self.measure if self._has_truth else self.task.distance
+        return self.measure if self.has_truth else self.task.distance
 
     @cached_property
     def score(self) -> float:
@@ -169,12 +169,12 @@ class Evaluation:
     @property
     def rank(self) -> tuple[float, float]:
         """A key that sorts the best model first."""
-        return -self.score if self._has_truth else 0.0, float(self._distances.mean())
+        return -self.score if self.has_truth else 0.0, float(self._distances.mean())
 
     def figure(self, rank: Sequence[float] | None = None) -> float:
         """Return the `criterion`'s value, in this rank or in another on the same samples."""
         points, distance = rank or self.rank
-        return -points if self._has_truth else distance
+        return -points if self.has_truth else distance
 
     def check_labels(self) -> None:
         if self._labels is not None:
@@ -213,7 +213,7 @@ class Evaluation:
         # Square roots keep a few far samples from deciding.
         gains = np.sqrt(old._distances.clip(0)) - np.sqrt(self._distances.clip(0))
         closer = self.rank[1] < old.rank[1] and gains.mean() > clear * _error_of_mean(gains)
-        if not self._has_truth:
+        if not self.has_truth:
             return bool(closer)
         error = (
             self._metric.standard_error(self._outputs, old._outputs)
@@ -224,7 +224,7 @@ class Evaluation:
         return bool(gain > clear * error or (closer and gain >= -usual * error))
 
     @property
-    def _has_truth(self) -> bool:
+    def has_truth(self) -> bool:
         """Whether points say more than the distance from float does."""
         return self.measure != self.task.metric
 

@@ -20,6 +20,9 @@ class Target(Protocol):
     def write(self, records: Quantization, source: ModelProto) -> bytes:
         """Return the runtime's file, once it has given the results of the `source` there."""
 
+    def describe(self, content: bytes) -> dict[str, object]:
+        """Return what the command should say of the file: its `form`, and any other facts."""
+
 
 TARGETS: dict[str, Target] = {".onnx": onnx}  # By the suffix of their files.
 

@@ -42,6 +42,11 @@ def write(records: Quantization, source: onnx.ModelProto) -> bytes:
     )
 
 
+def describe(content: bytes) -> dict[str, object]:
+    opsets = onnx.load_from_string(content).opset_import
+    return {"form": "int8 QDQ", "opset": next(x.version for x in opsets if not x.domain)}
+
+
 def _trial(proto: onnx.ModelProto) -> tuple[Feeds, list[np.ndarray]] | None:
     """Return made-up input and the model's outputs for it, if a shape is found that it takes."""
     session, rng = open_session(proto.SerializeToString()), np.random.default_rng(0)

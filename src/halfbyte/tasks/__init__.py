@@ -15,3 +15,9 @@ TASKS: tuple[type[Task], ...] = (ClassScores, Signal)
 def recognise(outputs: Sequence[np.ndarray], samples: int) -> Task:
     """Return the task of a model that gives these outputs for this many samples."""
     return next(task for kind in TASKS if (task := kind.recognise(outputs, samples)))
+
+
+def unit(measure: str) -> str:
+    """Return the words that follow a number of points in this measure."""
+    units = {"metric": "points of your metric"} | {kind.metric: kind.unit for kind in TASKS}
+    return units.get(measure) or f"points of {measure}"

@@ -30,6 +30,7 @@ class ClassScores(Task):
     """The loss is KL from the reference. A point is 1% of samples that get the right class."""
 
     distance, metric, labelled_metric = "KL", "agreement", "top-1"
+    unit = "% of samples to another class (no labels were given)"
     classes: int = 0
     probabilities: bool = False
 

@@ -17,6 +17,7 @@ class Signal(Task):
     """A point is squared error of 1% of the variance."""
 
     distance = metric = "noise"
+    unit = "% of the output's variance to error"
 
     @classmethod
     def recognise(cls, outputs: Sequence[np.ndarray], samples: int) -> Self:

@@ -21,11 +21,13 @@ class Task(ABC):
     """`distance` names the column that says how far a sample's result is from the reference's.
 
     `metric` names the task's points without labels, and `labelled_metric` those with them.
+    `unit` says what the former count, if "points of `metric`" would not.
     """
 
     distance: ClassVar[str]
     metric: ClassVar[str]
     labelled_metric: ClassVar[str | None] = None
+    unit: ClassVar[str | None] = None
     classes: int | None = None
 
     @classmethod

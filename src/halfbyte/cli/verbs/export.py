@@ -9,10 +9,13 @@ def export(file: File, output: Output, json: Json = False) -> None:
     \b
     halfbyte export r18.onnx -o r18-int8.onnx
     """
-    result = halfbyte.export(file, output)
-    opset = next(entry.version for entry in result.to_onnx().opset_import if not entry.domain)
-    show({"output": str(output), "bytes": len(result.content), "opset": opset}, _show, json)
+    from halfbyte.targets import target_for
+
+    content = halfbyte.export(file, output).content
+    facts = target_for(output).describe(content)
+    show({"output": str(output), "bytes": len(content), **facts}, _show, json)
 
 
 def _show(facts: Facts) -> None:
-    say(f"Wrote {facts['output']}: {size(facts['bytes'])}, int8 QDQ, opset {facts['opset']}")
+    output, count, form = map(facts.pop, ("output", "bytes", "form"))
+    say(f"Wrote {output}: {size(count)}, {form}" + "".join(f", {k} {x}" for k, x in facts.items()))

@@ -3,14 +3,7 @@ from typing import Any
 
 import halfbyte
 from halfbyte.api.options import Rank
-from halfbyte.cli.display import (
-    POINTS,
-    Facts,
-    progress_bars,
-    say,
-    show,
-    table,
-)
+from halfbyte.cli.display import Facts, progress_bars, say, show, table, unit
 from halfbyte.cli.options import Json, Model, with_options
 from halfbyte.cli.process import prepare_for_long_work
 
@@ -42,5 +35,5 @@ def _show(facts: Facts) -> None:
     table(("layer", "weights", "drop", "KL" if by_kl else "SNR dB"), rows)
     say(
         f"Most sensitive first, by {facts['ranked_by']} on {facts['samples']} samples. "
-        f"Drop is in {POINTS[facts['measure']]}, with its 95% interval."
+        f"Drop is in {unit(facts['measure'])}, with its 95% interval."
     )
