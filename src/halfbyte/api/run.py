@@ -62,10 +62,9 @@ def as_file(predictions: Sequence[Prediction], names: Sequence[str], suffix: str
             raise HalfbyteError("the outputs do not form one array; name the file .npz")
         np.save(file, *arrays.values())
     else:
+        samples = np.array([name for name, _ in predictions])
         with zipfile.ZipFile(file, "w") as archive:  # np.savez would take an output named `file`.
-            for name, array in (
-                {"samples": np.array([x for x, _ in predictions])} | arrays
-            ).items():
+            for name, array in {"samples": samples, **arrays}.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                     np.save(entry, array)
     return file.getvalue()

@@ -91,9 +91,8 @@ class Population:
         unranked = children if generation else [current, *children]
         ranks = ranks + [list(x.rank) for x in evaluated(scorer, selection, unranked)]
         candidates = parents + children
-        fittest = sorted(range(len(ranks)), key=ranks.__getitem__)[
-            : max(1, settings.population // 2)
-        ]
+        order = sorted(range(len(ranks)), key=ranks.__getitem__)
+        fittest = order[: max(1, settings.population // 2)]
 
         best, layers = candidates[fittest[0]], state.layers
         exact = selection.reference

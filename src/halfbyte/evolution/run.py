@@ -58,17 +58,10 @@ class Run:
         settings = [getattr(self._settings, name) for name in names if name != "time"]
         # A metric may close over values that its text does not show, but its results do.
         metric = metric_identity(self._metric), before.reference_score, before.score
-        facts = (
-            settings,
-            self._settings.repeats,
-            version("halfbyte"),
-            network.device,
-            network.threads,
-        )
+        machine = version("halfbyte"), network.device, network.threads
         samples = fingerprint(self._calibration.contents())
-        key = fingerprint(
-            [*(x.SerializeToString() for x in models), repr((facts, metric)), samples]
-        )
+        facts = repr((settings, self._settings.repeats, machine, metric))
+        key = fingerprint([*(x.SerializeToString() for x in models), facts, samples])
         return Checkpoint(Path(path), key, self._layers.start.layers)
 
     def evaluate(self, session: Session) -> Evaluation:
@@ -108,9 +101,8 @@ class Run:
 
     def _trace(self, state: State) -> dict[str, float]:
         session = self._session(state)
-        sets = {"selection": self._selection} | (
-            {"held_back": self._deciding} if self._guarded else {}
-        )
+        sets = {"selection": self._selection}
+        sets |= {"held_back": self._deciding} if self._guarded else {}
         return {name: samples.evaluate(session).figure() for name, samples in sets.items()}
 
     @cached_property
@@ -127,10 +119,8 @@ class Run:
     ) -> tuple[State, str]:
         """Return the last state, and why the run ended there."""
         settings, state = self._settings, checkpoint.load() if checkpoint else State()
-        state, total = (
-            state if state.step else replace(state, met=self._meets(state)),
-            self._sweep_steps,
-        )
+        state = state if state.step else replace(state, met=self._meets(state))
+        total = self._sweep_steps
         if settings.fitness == "model":
             total += 1 + len(self._layers.mutable) * (settings.generations or GENERATIONS)
         left = None if settings.repeats else total - state.step

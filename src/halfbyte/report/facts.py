@@ -114,11 +114,8 @@ def _clipping(
     nearest = next(iter(network.layers))
     for node in network.model.graph:
         nearest = name_of(node) if node.name in network.layers else nearest
-        label = (
-            nearest
-            if node.name == nearest
-            else f"{nearest}, {_ROLES.get(node.op_type, node.op_type)}"
-        )
+        role = _ROLES.get(node.op_type, node.op_type)
+        label = nearest if node.name == nearest else f"{nearest}, {role}"
         layer_of |= {name_of(value): label for value in node.outputs}
     rows = []
     for name in sorted(seen, key=lambda name: -np.mean(beyond[name]))[:_HISTOGRAMS]:
@@ -128,14 +125,6 @@ def _clipping(
             (grid.scale * (grid.top_code - grid.zero_point)).max(),
         ]
         counts, edges = np.histogram(torch.cat(seen[name]).double().numpy(force=True), 60)
-        share = float(np.mean(beyond[name]))
-        rows.append(
-            {
-                "name": layer_of[name],
-                "counts": counts,
-                "edges": edges,
-                "ends": ends,
-                "clipped": share,
-            }
-        )
+        row = {"name": layer_of[name], "counts": counts, "edges": edges, "ends": ends}
+        rows.append(row | {"clipped": float(np.mean(beyond[name]))})
     return rows

@@ -12,7 +12,7 @@ from halfbyte.format.records import Quantization
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.opsets import older_forms
 from halfbyte.onnxkit.runtime import open_session, run_session
-from halfbyte.onnxkit.variation import RANDOM
+from halfbyte.onnxkit.variation import draws_at_random
 
 _TRIAL_SIZES = (320, 224, 32, 3, 1)  # For the axes that a model leaves free.
 _MOST_TRIAL_VALUES = 1 << 21
@@ -31,8 +31,7 @@ def check(records: Quantization) -> None:
 def write(records: Quantization, source: onnx.ModelProto) -> bytes:
     """Return the model with unpacked weights, at the oldest opset that gives the same results."""
     layers = {k: x.with_positive_scales() if x.integer else x for k, x in records.layers.items()}
-    is_random = any(node.op_type in RANDOM for node in records.model.graph.all_nodes())
-    trial = _trial(source)
+    trial, is_random = _trial(source), draws_at_random(source.graph.node)
     for form in older_forms(writer.write(replace(records, layers=layers), packed=False)):
         if _repeats(content := form.SerializeToString(), trial, is_random):
             return content

@@ -3,13 +3,7 @@ from typing import Any
 
 import halfbyte
 from halfbyte.api.options import Evaluate
-from halfbyte.cli.display import (
-    Facts,
-    figures,
-    progress_bars,
-    say,
-    show,
-)
+from halfbyte.cli.display import Facts, figures, progress_bars, say, show
 from halfbyte.cli.options import Json, Model, with_options
 from halfbyte.cli.process import prepare_for_long_work
 

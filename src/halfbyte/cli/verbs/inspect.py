@@ -1,13 +1,7 @@
 from dataclasses import asdict
 
 import halfbyte
-from halfbyte.cli.display import (
-    Facts,
-    say,
-    show,
-    size,
-    table,
-)
+from halfbyte.cli.display import Facts, say, show, size, table
 from halfbyte.cli.options import File, Json
 
 
