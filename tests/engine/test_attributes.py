@@ -1,29 +1,16 @@
 """Each operator's attributes, drawn at random, against ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from qdq import built, grid, layer, pair
+from qdq import LEVELS, built, grid, layer, pair, stock
 
 import halfbyte
 from halfbyte import Engine, HalfbyteError
 from halfbyte.engine import runners
 
 STEP = 0.061
-LEVELS = onnxruntime.GraphOptimizationLevel
-
-
-def stock(model, feeds, level=LEVELS.ORT_ENABLE_ALL):
-    """Return ONNX Runtime's result, or None if it refuses."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level, options.intra_op_num_threads = level, 1
-    options.log_severity_level = 4
-    try:
-        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)[0]
-    except Exception:
-        return None
 
 
 def assert_agrees(model, **feeds):

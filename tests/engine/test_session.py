@@ -49,7 +49,14 @@ def test_threads_batches_and_callers_change_nothing(mixed, monkeypatch):
             np.testing.assert_array_equal(got, wanted[:count])
     mirrored = SAMPLES[:2, :, ::-1]
     np.testing.assert_array_equal(outputs(alone, mirrored), outputs(alone, mirrored.copy()))
-    assert outputs(alone, SAMPLES[:1]) is not outputs(alone, SAMPLES[:1])
+
+
+def test_a_result_outlasts_the_next_call(quantized):
+    engine = Engine(quantized, 1, everywhere=True)
+    first = outputs(engine, SAMPLES[:1])
+    kept = first.copy()
+    assert (outputs(engine, SAMPLES[1:2]) != kept).any()
+    np.testing.assert_array_equal(first, kept)
 
 
 class Interrupted(Residual):
@@ -60,27 +67,27 @@ class Interrupted(Residual):
         return self.head(features).softmax(1), features
 
 
-@pytest.mark.parametrize("everywhere", [False, True])
 @pytest.mark.parametrize(
-    ("make", "options"),
+    ("make", "options", "layers_on_kernels"),
     [
-        (Interrupted, {}),
-        (lambda: Residual(nn.SiLU), {"weights": 8}),
-        (lambda: Residual(nn.Hardswish), {}),
-        (lambda: Residual(nn.ReLU6), {"scales": "fixed-point"}),
-        (Residual, {"keep": {"body": 32}}),
-        (Residual, {"method": "aciq"}),
-        (Residual, {"activations": 32}),
+        (Interrupted, {}, 8),
+        (lambda: Residual(nn.SiLU), {"weights": 8}, 8),
+        (lambda: Residual(nn.Hardswish), {}, 8),
+        (lambda: Residual(nn.ReLU6), {"scales": "fixed-point"}, 8),
+        (Residual, {"keep": {"body": 32}}, 6),
+        (Residual, {"method": "aciq"}, 0),
+        (Residual, {"activations": 32}, 0),
     ],
 )
-def test_every_kind_of_file_runs(make, options, everywhere):
+def test_every_kind_of_file_runs(make, options, layers_on_kernels):
     quantized = halfbyte.quantize(exported(settled(make)), pictures(40), samples=32, **options)
     feeds = {"input": SAMPLES[:16]}
     wanted = onnxruntime.InferenceSession(quantized.content).run(None, feeds)
-    for got, theirs in zip(
-        Engine(quantized, everywhere=everywhere).run(None, feeds), wanted, strict=True
-    ):
-        assert got.dtype == theirs.dtype and np.mean((got - theirs) ** 2) < 2e-3 * theirs.var()
+    for everywhere in (False, True):
+        engine = Engine(quantized, everywhere=everywhere)
+        for got, theirs in zip(engine.run(None, feeds), wanted, strict=True):
+            assert got.dtype == theirs.dtype and np.mean((got - theirs) ** 2) < 2e-3 * theirs.var()
+    assert sum(step.products > 0 for step in engine.profile(feeds, 1)) == layers_on_kernels
 
 
 def test_float_and_released_files_run(residual):

@@ -11,27 +11,30 @@ import pytest
 from models import pictures, run
 
 import halfbyte
-from halfbyte.engine import known_answers, soundness, steps
-from halfbyte.engine.target import BLOCK, TARGET
+from halfbyte.engine import soundness
+from halfbyte.engine.isa import available, choose
 from halfbyte.format.reader import read
 from halfbyte.simulate.rerun import fastest_device
+
+FASTEST = choose()
 
 
 @pytest.fixture
 def unchecked(monkeypatch, tmp_path):
     """Forget the verdict. Return a function that makes the child run a statement as its kernel."""
-    assert soundness.kernels_are_sound()
+    assert soundness.kernels_are_sound(FASTEST)
     soundness._decide.cache_clear()
-    monkeypatch.setattr(soundness, "_record", lambda: tmp_path / "verdict")
+    monkeypatch.setattr(soundness, "_record", lambda _: tmp_path / "verdict")
 
     def replace_kernel(statement):
         faulty = (
             "import ctypes, os, time; from halfbyte.engine import plan\n"
-            f"def work(steps, *others):\n {statement}\n"
-            "real, plan.work, soundness._EXAMPLE_SECONDS = plan.work, work, 1\n"
-            "soundness.examine()"
+            f"def work(isa, steps, *others):\n {statement}\n"
+            "real, soundness._EXAMPLE_SECONDS = plan.kernel(plan.work, sys.argv[2]), 1\n"
+            "plan.kernel = lambda *_: work\n"
+            "soundness.examine("
         )
-        child = soundness._CHILD.replace("soundness.examine()", faulty)
+        child = soundness._CHILD.replace("soundness.examine(", faulty)
         monkeypatch.setattr(soundness, "_CHILD", child)
 
     yield replace_kernel
@@ -43,7 +46,7 @@ def unchecked(monkeypatch, tmp_path):
     [
         ("while True: pass", "hung"),
         ("ctypes.string_at(0)", "crashed"),
-        ("steps['items'] -= steps['items'] == 9; real(steps, *others)", "gave wrong answers"),
+        ("steps['items'] -= steps['items'] == 9; real(isa, steps, *others)", "gave wrong answers"),
     ],
 )
 def test_faulty_kernels_never_run(unchecked, statement, verdict, quantized, caplog, monkeypatch):
@@ -58,7 +61,7 @@ def test_faulty_kernels_never_run(unchecked, statement, verdict, quantized, capl
 
     soundness._decide.cache_clear()  # As in a later process, which needs no child.
     monkeypatch.delattr(soundness, "_ask_child")
-    assert not soundness.kernels_are_sound() and caplog.messages == [line, line]
+    assert not soundness.kernels_are_sound(FASTEST) and caplog.messages == [line, line]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +71,7 @@ def test_faulty_kernels_never_run(unchecked, statement, verdict, quantized, capl
 def test_other_trouble_is_not_held_against_them(unchecked, statement, seconds, monkeypatch, caplog):
     unchecked(statement)
     monkeypatch.setattr(soundness, "_CHILD_SECONDS", seconds)
-    assert not soundness.kernels_are_sound() and not soundness._record().exists()
+    assert not soundness.kernels_are_sound(FASTEST) and not soundness._record(FASTEST).exists()
     assert len(caplog.messages) == 1
 
 
@@ -77,23 +80,14 @@ def test_the_child_imports_nothing_from_the_current_folder(unchecked, tmp_path, 
         (tmp_path / f"{name}.py").write_text("import os; os._exit(3)")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", ["", ".", str(tmp_path), *sys.path])
-    soundness._record().write_bytes(b"\xff")
-    assert soundness.kernels_are_sound() and soundness._record().read_text() == "passed"
+    soundness._record(FASTEST).write_bytes(b"\xff")
+    assert (
+        soundness.kernels_are_sound(FASTEST) and soundness._record(FASTEST).read_text() == "passed"
+    )
 
 
-def test_the_examples_reach_every_kind_of_step_and_remainder():
-    seen, channels = set(), set()
-    for example in known_answers.examples():
-        plan = example.plan()
-        for step, record in zip(plan.steps, plan._table, strict=True):
-            channels.add((step.kind, record["channels"] % BLOCK))
-            if step.kind in (steps.DIRECT, steps.WINOGRAD):
-                forms = {(b - a > 1, packed) for _, a, b, packed in step.arrays["panels"].tolist()}
-                seen |= {(step.kind, *form, record["items"]) for form in forms}
-    assert len(channels) == len(steps.NAMES) * BLOCK
-    for kind, packed in ((steps.DIRECT, 0), (steps.DIRECT, 1), (steps.WINOGRAD, 0)):
-        counts = range(1, 1 + 2 * (4 if packed else TARGET.rows))
-        assert {(kind, several, packed, n) for several in (0, 1) for n in counts} <= seen
+def test_each_instruction_set_has_its_own_verdict():
+    assert len({soundness._record(isa) for isa in available()}) == len(available())
 
 
 def test_a_read_only_install_compiles_once_in_a_private_folder(tmp_path):
@@ -104,10 +98,13 @@ def test_a_read_only_install_compiles_once_in_a_private_folder(tmp_path):
     for folder in {path.parent for path in package.rglob("*.py")}:
         (folder / "__pycache__").write_text("A file in the way stops even root.")
     (script := tmp_path / "unguarded.py").write_text(
-        "from halfbyte.engine import known_answers, soundness\n"
-        "assert soundness.kernels_are_sound() and known_answers.every_kernel(2, 2).is_answered()\n"
-        "assert soundness.work.stats.cache_hits and not soundness.work.stats.cache_misses\n"
-        "print(oct(soundness._record().parents[1].stat().st_mode & 0o777))"
+        "from halfbyte.engine import soundness as s\n"
+        "assert s.kernels_are_sound(isa := s.choose())\n"
+        "example, plan = next(s.planned_examples(s.KERNELS[0], isa))\n"
+        "assert example.is_answered_by(plan.run(example.feeds, None))\n"
+        "stats = s.kernel(s.work, isa.name).stats\n"
+        "assert stats.cache_hits and not stats.cache_misses\n"
+        "print(oct(s._record(isa).parents[1].stat().st_mode & 0o777))"
     )
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(script / "home"))
     variables = os.environ | homes | {"PYTHONPATH": str(package.parent), "TMPDIR": str(scratch)}

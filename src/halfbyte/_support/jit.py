@@ -3,6 +3,7 @@
 import atexit
 import hashlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import llvmlite
@@ -72,10 +74,18 @@ def _open_cache(function: Callable[..., Any]) -> Any:
         config.CACHE_DIR = usual
 
 
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` on first use, without the GIL, and cache it on disk."""
+@cache
+def kernel(function: Callable[..., Any], variant: str = "") -> Any:
+    """Compile `function` on first use, without the GIL, and cache it on disk.
+
+    Each `variant` has cache files of its own. Numba numbers one function's files as it saves them,
+    so two processes that compile it for different types at once could mix them up.
+    """
+    function = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
     # Numba names the cache after the function and misses edits to helpers in other files.
-    function.__qualname__ += f"_{kernel_digest()}"
+    function.__qualname__ += re.sub(r"\W", "_", f"_{variant}_{kernel_digest()}")
     options = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
     compiled = numba.njit(function, nogil=True, **options)
     compiled._cache = _open_cache(function)

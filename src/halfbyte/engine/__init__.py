@@ -1,1 +1,1 @@
-"""Run a written file on integer kernels of our own. See docs/engine.md."""
+"""Run a written file on integer kernels. Other packages import only `session` and `pieces`."""

@@ -1,37 +1,36 @@
 """Measure the multiplier at its best: one long run, on data in the first cache."""
 
 import time
+from typing import Any
 
 import numpy as np
 
 from halfbyte._support.jit import kernel
-from halfbyte.engine import steps, weights
-from halfbyte.engine.products import ROWS, multiply
-from halfbyte.engine.target import BLOCK
+from halfbyte.engine.isa import InstructionSet
+from halfbyte.engine.kernels import STEP
+from halfbyte.engine.kernels._multiplier import multiply
+from halfbyte.engine.kernels._panels import as_panels
+from halfbyte.engine.tensors import aligned
 
 _INPUTS = 512
 
 
-def peak_products(repeats: int = 2000) -> float:
+def peak_products(isa: InstructionSet, repeats: int = 2000) -> float:
     """Return the products a second that one thread reaches."""
-    laid_out = weights.direct(
-        np.ones((BLOCK, _INPUTS, 1, 1), np.int8), 1, (1, 1), _INPUTS, 1, False
-    )
-    table = np.zeros(1, steps.STEP)
-    for name, array in laid_out.arrays.items():
+    ones = np.ones((1, _INPUTS // 4, 4 * isa.block), np.int8).view(np.int32)
+    weights = as_panels(isa, ones, np.arange(_INPUTS // 4)[:, None] * [0, 4], 1, False)
+    table, rows, seconds = np.zeros(1, STEP), 2 * isa.rows, []
+    for name, array in weights.arrays.items():
         table[name] = array.ctypes.data
-    rows = 2 * ROWS
-    codes, sums = weights.aligned(rows * _INPUTS), weights.aligned(rows * steps.SUM_BYTES)
+    codes, sums = aligned(rows * _INPUTS), aligned(rows * 4 * isa.block)
     starts = codes.ctypes.data + _INPUTS * np.arange(rows)
-    seconds = []
     for _ in range(10):
         started = time.perf_counter()
-        _repeat(table, starts.ctypes.data, rows, sums.ctypes.data, repeats)
+        kernel(_repeat, isa.name)(isa, table, starts.ctypes.data, rows, sums.ctypes.data, repeats)
         seconds.append(time.perf_counter() - started)
-    return repeats * rows * BLOCK * _INPUTS / min(seconds)
+    return repeats * rows * isa.block * _INPUTS / min(seconds)
 
 
-@kernel
-def _repeat(table: np.ndarray, starts: int, rows: int, sums: int, repeats: int) -> None:
+def _repeat(isa: Any, table: np.ndarray, starts: int, rows: int, sums: int, repeats: int) -> None:
     for _ in range(repeats):
-        multiply(table[0], np.int64(0), starts, rows, np.int64(0), sums)
+        multiply(isa, table[0], np.int64(0), starts, rows, np.int64(0), sums)

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from llvmlite import binding
 from numba.core import types
+from numba.extending import intrinsic
 
-from halfbyte._support.jit import kernel
-from halfbyte.engine.convolution import convolve, winograd
+from halfbyte.engine.kernels import KERNELS
 from halfbyte.engine.linking import helper
-from halfbyte.engine.pointwise import arithmetic, look_up, pool, quantize
-from halfbyte.engine.steps import ARITHMETIC, AVERAGE, TABLE, WINOGRAD
-from halfbyte.engine.vectors import count_up, counted
+from halfbyte.engine.steps import Task
+from halfbyte.engine.vectors import I64, count_up, counted
 
 LINE_WORDS = 16  # Each counter has cache lines of its own.
 _SPINS = 100_000
@@ -26,31 +25,32 @@ binding.add_symbol("halfbyte_yield", ctypes.cast(_system_yield, ctypes.c_void_p)
 _yield = types.ExternalFunction("halfbyte_yield", types.int32())
 
 
+@intrinsic
+def _dispatch(_: Any, kind: Any, isa: Any, step: Any, task: Any) -> Any:
+    """Call the loop of `KERNELS[kind]`."""
+    loops = {index: kernel.loop for index, kernel in enumerate(KERNELS) if kernel.loop}
+    signature = types.void(isa, step, task)
+    compiled = {index: loop.get_compile_result(signature) for index, loop in loops.items()}
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        for index, loop in compiled.items():
+            context.add_linking_libs([loop.library])
+            with builder.if_then(builder.icmp_signed("==", values[0], I64(index))):
+                context.call_internal(builder, loop.fndesc, loop.signature, values[1:])
+        return context.get_dummy_value()
+
+    return types.void(kind, isa, step, task), generate
+
+
 @helper
-def _do(step: Any, task: int, scratch: int) -> None:
+def _task(step: Any, number: int, scratch: int) -> Task:
     chunks = step.tasks // step.parts
-    first, part = task % chunks * step.chunk, task // chunks
-    count = min(step.chunk, step.items - first)
+    first, part = number % chunks * step.chunk, number // chunks
     start, stop = step.blocks * part // step.parts, step.blocks * (part + 1) // step.parts
-    if step.kind < WINOGRAD:
-        convolve(step, first, count, start, stop, scratch)
-    elif step.kind == WINOGRAD:
-        winograd(step, first, count, start, stop, scratch)
-    else:
-        for line in range(first, first + count):
-            image, y = line // step.target.height, line % step.target.height
-            if step.kind <= AVERAGE:
-                pool(step, image, y)
-            elif step.kind == ARITHMETIC:
-                arithmetic(step, image, y)
-            elif step.kind == TABLE:
-                look_up(step, image, y)
-            else:
-                quantize(step, image, y, scratch)
+    return Task(first, min(first + step.chunk, step.items), start, stop, scratch)
 
 
-@kernel
-def work(steps: np.ndarray, counters: np.ndarray, thread: int, scratch: int) -> None:
+def work(isa: Any, steps: np.ndarray, counters: np.ndarray, thread: int, scratch: int) -> None:
     """Claim and do tasks until the last step is done.
 
     `counters` starts as zeros of [steps, threads + 1, LINE_WORDS]. Each thread has a share of every
@@ -68,7 +68,7 @@ def work(steps: np.ndarray, counters: np.ndarray, thread: int, scratch: int) -> 
             while counted(claimed) < size:
                 task = count_up(claimed, 1)
                 if task < size:
-                    _do(step, first + task, scratch)
+                    _dispatch(step.kind, isa, step, _task(step, first + task, scratch))
                     finished += 1
         count_up(done, finished)
         spins = 0

@@ -8,12 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from halfbyte.engine.lowering import Lowering
-from halfbyte.engine.operations import Segment, coded_grid
+from halfbyte.engine.isa import InstructionSet
+from halfbyte.engine.lowering import Lowering, Segment, WeightCache, is_coded
 from halfbyte.engine.plan import Plan
-from halfbyte.engine.selection import WeightCache
-from halfbyte.engine.shapes import fixes_first_axis
-from halfbyte.engine.tensors import NoKernel, require
+from halfbyte.engine.tensors import NoKernel
 from halfbyte.format.pieces import Piece, in_runtime
 from halfbyte.format.records import Quantization
 from halfbyte.onnxkit.batching import Feeds
@@ -27,7 +25,7 @@ def coded_names(network: Quantization) -> set[str]:
     """Return the values that pass between segments as uint8 codes."""
     graph = network.model.graph
     values = (*graph.inputs, *(value for node in graph for value in node.outputs))
-    return {name_of(value) for value in values if coded_grid(network, value)}
+    return {name_of(value) for value in values if is_coded(network, value)}
 
 
 def runtime_runner(network: Quantization, segment: Segment, threads: int) -> Piece:
@@ -42,14 +40,16 @@ class KernelRunner:
         self,
         network: Quantization,
         segment: Segment,
+        isa: InstructionSet,
         threads: int,
         pool: Executor | None,
         cache: WeightCache,
     ) -> None:
         self._network, self.segment, self._threads, self.pool = network, segment, threads, pool
         self._fallback = runtime_runner(network, segment, threads)
-        self._weights = cache
-        self._divisible = not any(fixes_first_axis(x.node) for x in segment.operations)
+        self._isa, self._weights = isa, cache
+        whole = (k.needs_whole_batch(x.node) for x in segment.operations for k in x.kernels)
+        self._divisible = not any(whole)
         self._idle: dict[object, list[Plan] | None] = {}
         self._lock = threading.Lock()
 
@@ -63,9 +63,8 @@ class KernelRunner:
         """
         feeds, parts = self.feeds(values), []
         lengths = {array.shape[:1] for array in feeds.values()}
-        count = (
-            max(lengths)[0] if self._divisible and len(lengths) == 1 and () not in lengths else 0
-        )
+        divisible = self._divisible and len(lengths) == 1 and () not in lengths
+        count = max(lengths)[0] if divisible else 0
         size = max(1, _PART_ELEMENTS * count // max(sum(x.size for x in feeds.values()), 1))
         for start in range(0, max(count, 1), size):
             part = {k: x[start : start + size] for k, x in feeds.items()} if size < count else feeds
@@ -91,14 +90,13 @@ class KernelRunner:
             idle.append(plan)
 
     def _new_plan(self, feeds: Feeds) -> Plan | None:
+        for name, array in feeds.items():
+            if array.dtype != (np.uint8 if name in self._network.activations else np.float32):
+                return None
+        shapes = {name: array.shape for name, array in feeds.items()}
         try:
-            for name, array in feeds.items():
-                require(
-                    array.dtype == (np.uint8 if name in self._network.activations else np.float32)
-                )
             with np.errstate(all="ignore"):
-                shapes = {name: array.shape for name, array in feeds.items()}
-                lowered = Lowering(self._network, self.segment, shapes, self._weights)
-        except (NoKernel, TypeError, ValueError, AttributeError, LookupError):  # Or a damaged node.
+                lowered = Lowering(self.segment, shapes, self._isa, self._weights)
+        except NoKernel:
             return None
-        return Plan(lowered, self.segment.inputs, self.segment.outputs, self._threads)
+        return Plan(lowered, self._threads)

@@ -13,11 +13,12 @@ import onnx
 
 from halfbyte._support.errors import HalfbyteError, damaged_file
 from halfbyte._support.files import PathLike
-from halfbyte.engine.operations import Segment, divide, pays
+from halfbyte.engine.isa import choose
+from halfbyte.engine.lowering import Segment
+from halfbyte.engine.peak import peak_products
 from halfbyte.engine.runners import KernelRunner, coded_names, runtime_runner
-from halfbyte.engine.selection import WeightCache
+from halfbyte.engine.segments import divide, pays
 from halfbyte.engine.soundness import kernels_are_sound
-from halfbyte.engine.target import TARGET
 from halfbyte.engine.tensors import Coding
 from halfbyte.engine.timing import StepTime, time_steps
 from halfbyte.format.integrity import notes_of
@@ -59,6 +60,7 @@ class Engine:
 
     What has no kernel here, or would gain nothing from one, runs in ONNX Runtime. With
     `everywhere`, kernels are used wherever they exist, even where they are slower.
+    `instructions` names an instruction set to use in place of the processor's fastest.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Engine:
         threads: int | None = None,
         *,
         everywhere: bool = False,
+        instructions: str | None = None,
     ) -> None:
         if threads is None:
             threads = (
@@ -74,6 +77,7 @@ class Engine:
             )
         if not (isinstance(threads, int | np.integer) and 0 < threads <= _MOST_THREADS):
             raise HalfbyteError(f"--threads is {threads}; give 1 to {_MOST_THREADS}")
+        self._isa = choose(instructions)
         model = model.to_onnx() if isinstance(model, _Quantized) else model
         proto = model if isinstance(model, onnx.ModelProto) else read_onnx(model)[0]
         self.threads, self.notes = int(threads), notes_of(proto)
@@ -81,12 +85,10 @@ class Engine:
         self._runners: list[KernelRunner | Piece] = []
         with damaged_file():
             self.inputs = model_inputs(proto)
-            self._load(proto, everywhere)
-        self._whole = (
-            None
-            if self._runners
-            else open_session(proto.SerializeToString(), self.threads, alone=True)
-        )
+            self._load(proto, everywhere, asked=everywhere or instructions is not None)
+        self._whole = None
+        if not self._runners:
+            self._whole = open_session(proto.SerializeToString(), self.threads, alone=True)
         if self._runners and isinstance(self._runners[0], KernelRunner):
             self._warm_up(self._runners[0])
 
@@ -101,20 +103,20 @@ class Engine:
             with suppress(HalfbyteError):
                 first.run({x.name: np.zeros(shape, x.dtype) for x, shape in shapes.items()})
 
-    def _load(self, proto: onnx.ModelProto, everywhere: bool) -> None:
+    def _load(self, proto: onnx.ModelProto, everywhere: bool, asked: bool) -> None:
         fed = {spec.name for spec in self.inputs}
         self._inputs = [Port.of(value) for value in proto.graph.input if value.name in fed]
         self._outputs = [Port.of(value) for value in proto.graph.output]
         self._ranked = {x.name for x in proto.graph.input if x.type.tensor_type.HasField("shape")}
         sequences = any(node.op_type in SEQUENCE_MAKERS for node in proto.graph.node)
-        if not self.notes or sequences or not (TARGET.x86 or everywhere):
+        if not self.notes or sequences or not (self._isa.beats_runtime or asked):
             return
         network = read(proto)
         segments = divide(network, everywhere)
         wanted = any(x.native for x in segments) if everywhere else pays(network, segments)
-        if wanted and self._is_wired(segments, fed) and kernels_are_sound():
+        if wanted and self._is_wired(segments, fed) and kernels_are_sound(self._isa):
             self._runners = [
-                KernelRunner(network, segment, self.threads, self._pool, WeightCache())
+                KernelRunner(network, segment, self._isa, self.threads, self._pool, {})
                 if segment.native
                 else runtime_runner(network, segment, self.threads)
                 for segment in segments
@@ -134,7 +136,7 @@ class Engine:
     @property
     def instructions(self) -> str:
         """The instruction set of the kernels, or "ONNX Runtime" if none is used."""
-        return TARGET.name if self._runners else "ONNX Runtime"
+        return self._isa.name if self._runners else "ONNX Runtime"
 
     def get_inputs(self) -> list[Port]:
         return list(self._inputs)
@@ -150,9 +152,8 @@ class Engine:
             return run_session(self._whole, output_names, input_feed)
         known = [port.name for port in self._outputs]
         if unknown := set(output_names or ()) - set(known):
-            raise HalfbyteError(
-                f"there is no output {unknown.pop()}; choose from {', '.join(known)}"
-            )
+            choices = ", ".join(known)
+            raise HalfbyteError(f"there is no output {unknown.pop()}; choose from {choices}")
         values = self._checked(input_feed)
         for runner in self._runners:
             values |= runner.run(values)
@@ -190,3 +191,7 @@ class Engine:
             values |= runner.run(values)
             rows += time_steps(runner, values, rounds)
         return rows
+
+    def peak_products(self) -> float:
+        """Measure the products a second that all threads together could reach."""
+        return peak_products(self._isa) * self.threads

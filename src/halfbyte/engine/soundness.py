@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,10 +17,15 @@ import numpy as np
 
 from halfbyte._support.errors import HalfbyteError, brief
 from halfbyte._support.files import write_atomically
-from halfbyte._support.jit import cache_folder, environment_for, kernel_digest
-from halfbyte.engine import steps
+from halfbyte._support.jit import cache_folder, environment_for, kernel
+from halfbyte.engine.examples import Example
+from halfbyte.engine.isa import InstructionSet, choose
+from halfbyte.engine.kernels import KERNELS, STEP
+from halfbyte.engine.lowering import Kernel, Lowering
+from halfbyte.engine.peak import peak_products
+from halfbyte.engine.plan import Plan
 from halfbyte.engine.program import LINE_WORDS, work
-from halfbyte.engine.target import TARGET
+from halfbyte.engine.segments import divide
 
 log = logging.getLogger("halfbyte")
 
@@ -37,50 +43,50 @@ spec = importlib.machinery.PathFinder.find_spec("halfbyte", [sys.argv[1]])
 sys.modules["halfbyte"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["halfbyte"])
 from halfbyte.engine import soundness
-soundness.examine()
+soundness.examine(sys.argv[2])
 """
 
 _lock = threading.Lock()
 
 
-def kernels_are_sound() -> bool:
+def kernels_are_sound(isa: InstructionSet) -> bool:
     """Say whether the kernels may run. If not, one line is logged, once in a process."""
     with _lock:
-        return _decide()
+        return _decide(isa)
 
 
 @cache
-def _decide() -> bool:
-    record, verdict = _record(), ""
+def _decide(isa: InstructionSet) -> bool:
+    record, verdict = _record(isa), ""
     if record:
         with suppress(OSError, ValueError):
             verdict = record.read_text()
     if verdict not in _VERDICTS:
-        verdict = _ask_child()
+        verdict = _ask_child(isa)
         if record and verdict in _VERDICTS:
             with suppress(HalfbyteError):  # The disk may be full.
                 write_atomically(record, verdict.encode())
     if verdict != _PASSED:
         what = f"{verdict} in their check" if verdict in _VERDICTS else verdict
         again = f"; delete {record} to check again" if record and record.exists() else ""
-        log.warning(f"The {TARGET.name} kernels {what}, so ONNX Runtime runs the model{again}.")
+        log.warning(f"The {isa.name} kernels {what}, so ONNX Runtime runs the model{again}.")
     return verdict == _PASSED
 
 
-def _record() -> Path | None:
-    folder = cache_folder(work)
-    return folder / f"check_{kernel_digest()}.txt" if folder else None
+def _record(isa: InstructionSet) -> Path | None:
+    folder = cache_folder(compiled := kernel(work, isa.name))
+    return folder / f"check_{compiled.__qualname__}.txt" if folder else None
 
 
-def _ask_child() -> str:
+def _ask_child(isa: InstructionSet) -> str:
     """The child leaves the kernels in the cache, so this process need not compile them too."""
     if getattr(sys, "frozen", False) or not sys.executable:
         return "cannot be checked without a Python program"
-    command = [sys.executable, "-P", "-c", _CHILD, str(Path(__file__).parents[2])]
+    command = [sys.executable, "-P", "-c", _CHILD, str(Path(__file__).parents[2]), isa.name]
     try:
         done = subprocess.run(
             command,
-            env=os.environ | environment_for(work) | _child_variables(),
+            env=os.environ | environment_for(kernel(work, isa.name)) | _child_variables(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -113,13 +119,21 @@ def _child_variables() -> dict[str, str]:
     return alone | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
-def examine() -> None:
-    """The child's part: compile every kernel, try the examples, and print the verdict."""
-    from halfbyte.engine import known_answers
-    from halfbyte.engine.peak import peak_products
+def planned_examples(entry: Kernel, isa: InstructionSet) -> Iterator[tuple[Example, Plan]]:
+    """Every remainder of positions, alone and after a whole group, and of channels."""
+    for count in range(1, isa.block + 2):
+        entry.example(example := Example(count, isa.block + 2 - count + count % 2 * isa.block))
+        example.finish()
+        shapes = {name: array.shape for name, array in example.feeds.items()}
+        (segment,) = divide(example.network, everywhere=True)
+        yield example, Plan(Lowering(segment, shapes, isa, {}), threads=2)
 
-    work(np.zeros(0, steps.STEP), np.zeros((0, 2, LINE_WORDS), np.int64), 0, 0)
-    peak_products(0)
+
+def examine(instructions: str) -> None:
+    """The child's part: compile every kernel, try the examples, and print the verdict."""
+    isa = choose(instructions)
+    kernel(work, isa.name)(isa, np.zeros(0, STEP), np.zeros((0, 2, LINE_WORDS), np.int64), 0, 0)
+    peak_products(isa, 0)
     print(_COMPILED, flush=True)
     started = time.process_time()
 
@@ -130,10 +144,11 @@ def examine() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-    peak_products(1)
-    for example in known_answers.examples():
-        if not example.is_answered():
-            print(_WRONG, flush=True)
-            return
-        started = time.process_time()
+    peak_products(isa, 1)
+    for entry in KERNELS:
+        for example, plan in planned_examples(entry, isa):
+            if not example.is_answered_by(plan.run(example.feeds, None)):
+                print(_WRONG, flush=True)
+                return
+            started = time.process_time()
     print(_PASSED, flush=True)

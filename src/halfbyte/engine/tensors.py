@@ -1,7 +1,12 @@
-"""Activations as kernels hold them: channels last, inside a border that holds the zero point."""
+"""Activations as kernels hold them: channels last, inside a border that holds the zero point.
+
+z z z z z     Each position is `pixel` bytes: its channels, filled up to whole blocks.
+z a b c z     The border is as wide as the widest padding that a reader of the tensor needs.
+z z z z z
+"""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,6 +20,23 @@ class NoKernel(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise NoKernel
+
+
+def padded(count: int, block: int) -> int:
+    return -(-count // block) * block
+
+
+def by_block(values: np.ndarray, block: int) -> np.ndarray:
+    """Pad the first axis with zeros to whole blocks."""
+    result = np.zeros((padded(len(values), block), *values.shape[1:]), values.dtype)
+    result[: len(values)] = values
+    return result
+
+
+def aligned(size: int) -> np.ndarray:
+    """Return `size` zero bytes that start on a cache line."""
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
 
 
 @dataclass(frozen=True)
@@ -94,8 +116,8 @@ class Tensor:
         images, height, width, channels = self.buffer.size
         return self.shape == (images, channels, height, width)
 
-    def from_channel(self, channel: int) -> "Tensor":
-        return replace(self, channel=channel)
+    def lies_like(self, other: "Tensor") -> bool:
+        return self.shape == other.shape and self.buffer.size == other.buffer.size
 
     def record(self) -> tuple[object, ...]:
         """Return the fields of `steps.TENSOR`."""

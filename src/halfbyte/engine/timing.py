@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from halfbyte._support.timing import median_milliseconds
-from halfbyte.engine import steps
 from halfbyte.engine.runners import KernelRunner
 from halfbyte.format.pieces import Piece
 from halfbyte.onnxkit.batching import Feeds
@@ -27,17 +26,10 @@ def time_steps(runner: KernelRunner | Piece, values: Feeds, rounds: int) -> list
             if plan:
                 plan.run(feeds, runner.pool)  # Points the plan at these arrays.
                 each = (slice(index, index + 1) for index in range(len(plan.steps)))
-                times = median_milliseconds(
-                    [partial(plan.run_steps, x, runner.pool) for x in each], rounds
-                )
+                calls = [partial(plan.run_steps, x, runner.pool) for x in each]
                 return [
-                    StepTime(
-                        x.name,
-                        steps.NAMES[x.kind],
-                        ms,
-                        x.products * (4 if x.kind == steps.WINOGRAD else 9) // 9,
-                    )
-                    for x, ms in zip(plan.steps, times, strict=True)
+                    StepTime(x.name, x.kernel.name, ms, round(x.products * x.kernel.product_share))
+                    for x, ms in zip(plan.steps, median_milliseconds(calls, rounds), strict=True)
                 ]
     (milliseconds,) = median_milliseconds([partial(runner.run, values)], rounds)
     return [StepTime("other nodes", "ONNX Runtime", milliseconds, 0)]

@@ -1,6 +1,6 @@
-"""Vectors of `BLOCK` channels for Numba code, and the only place that knows instructions.
+"""Vectors of `isa.block` channels for Numba code, in LLVM's own operations.
 
-Addresses are plain integers. Nothing here checks them: `lowering` and `plan` prove them safe.
+Addresses are plain integers. Nothing here checks them: kernels' checks and `plan` make them safe.
 """
 
 import operator
@@ -11,14 +11,13 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
-from halfbyte.engine.target import BLOCK, TARGET
-
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 Emitter = Callable[..., Any]
+vector = ir.VectorType
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, count: int = BLOCK) -> None:
+    def __init__(self, dtype: Any, count: int) -> None:
         self.dtype, self.count = dtype, count
         super().__init__(f"Vector({dtype}, {count})")
 
@@ -27,7 +26,7 @@ class Vector(types.Type):
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Vector) -> None:
         element = manager.lookup(kind.dtype).get_value_type()
-        super().__init__(manager, kind, ir.VectorType(element, kind.count))
+        super().__init__(manager, kind, vector(element, kind.count))
 
 
 def emitted(result: Any, arguments: tuple[Any, ...], emit: Emitter) -> tuple[Any, Emitter]:
@@ -40,7 +39,7 @@ def emitted(result: Any, arguments: tuple[Any, ...], emit: Emitter) -> tuple[Any
     return result(*arguments), generate
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
@@ -53,17 +52,22 @@ def write(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def _pick(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+def pick(builder: Any, source: Any, lanes: Any) -> Any:
     indices = list(lanes)
-    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(indices))(indices))
+    return builder.shuffle_vector(source, source, vector(I32, len(indices))(indices))
 
 
 def spread(builder: Any, value: Any, count: int) -> Any:
-    one = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
-    return _pick(builder, one, one, [0] * count)
+    one = builder.insert_element(vector(value.type, 1)(None), value, I32(0))
+    return pick(builder, one, [0] * count)
 
 
-def _filled(kind: Any, number: int) -> Any:
+def filled(kind: Any, number: int) -> Any:
     return kind([number] * kind.count)
 
 
@@ -74,8 +78,9 @@ def _extreme(builder: Any, sign: str, a: Any, b: Any, signed: bool = True) -> An
 
 
 @intrinsic
-def load(_: Any, address: Any, dtype: Any) -> Any:
-    return emitted(Vector(dtype.dtype), (types.int64, dtype), lambda b, t, a, _: read(b, t, a))
+def load(_: Any, isa: Any, address: Any, dtype: Any) -> Any:
+    result = Vector(dtype.dtype, isa.set.block)
+    return emitted(result, (isa, types.int64, dtype), lambda b, kind, _, at, __: read(b, kind, at))
 
 
 @intrinsic
@@ -91,13 +96,15 @@ def store(_: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
-def splat(_: Any, value: Any) -> Any:
-    return emitted(Vector(value), (value,), lambda b, _, x: spread(b, x, BLOCK))
+def splat(_: Any, isa: Any, value: Any) -> Any:
+    result = Vector(value, isa.set.block)
+    return emitted(result, (isa, value), lambda b, kind, _, x: spread(b, x, kind.count))
 
 
 @intrinsic
 def widen(_: Any, unsigned: Any, dtype: Any) -> Any:
-    return emitted(Vector(dtype.dtype), (unsigned, dtype), lambda b, kind, x, _: b.zext(x, kind))
+    result = Vector(dtype.dtype, unsigned.count)
+    return emitted(result, (unsigned, dtype), lambda b, kind, x, _: b.zext(x, kind))
 
 
 @intrinsic
@@ -105,14 +112,15 @@ def as_float(_: Any, whole: Any) -> Any:
     def emit(builder: Any, kind: Any, x: Any) -> Any:
         return (builder.sitofp if whole.dtype.signed else builder.uitofp)(x, kind)
 
-    return emitted(Vector(types.float32), (whole,), emit)
+    return emitted(Vector(types.float32, whole.count), (whole,), emit)
 
 
 @intrinsic
 def nearest(_: Any, values: Any) -> Any:
     """Round to int32, ties to even. The values must fit."""
-    name = f"llvm.lrint.v{BLOCK}i32.v{BLOCK}f32"
-    return emitted(Vector(types.int32), (values,), lambda b, kind, x: _call(b, name, kind, x))
+    result = Vector(types.int32, values.count)
+    name = f"llvm.lrint.v{result.count}i32.v{result.count}f32"
+    return emitted(result, (values,), lambda b, kind, x: call(b, name, kind, x))
 
 
 @intrinsic
@@ -120,10 +128,10 @@ def narrow(_: Any, whole: Any) -> Any:
     """Saturate int32 to uint8."""
 
     def emit(builder: Any, kind: Any, x: Any) -> Any:
-        x = _extreme(builder, ">", x, _filled(x.type, 0))
-        return builder.trunc(_extreme(builder, "<", x, _filled(x.type, 255)), kind)
+        x = _extreme(builder, ">", x, filled(x.type, 0))
+        return builder.trunc(_extreme(builder, "<", x, filled(x.type, 255)), kind)
 
-    return emitted(Vector(types.uint8), (whole,), emit)
+    return emitted(Vector(types.uint8, whole.count), (whole,), emit)
 
 
 @intrinsic
@@ -160,51 +168,6 @@ _overload(operator.mul, "mul", "fmul")
 _overload(operator.truediv, "sdiv", "fdiv")
 _overload(operator.lshift, "shl", "")
 _overload(operator.rshift, "ashr", "")
-
-
-# What `emit_dot` accumulates in: one register.
-PARTIAL = Vector(types.int16, BLOCK) if TARGET.pair_sums else Vector(types.int32, TARGET.lanes)
-
-
-def emit_dot(builder: Any, partial: Any, codes: Any, weights: Any) -> Any:
-    """Add to each channel's partial sum its four uint8 × int8 products."""
-    count, lanes = 4 * TARGET.lanes, ir.VectorType(I32, TARGET.lanes)
-    if TARGET.dot:
-        operands = (builder.bitcast(x, lanes) for x in (codes, weights))
-        return _call(builder, TARGET.dot, lanes, partial, *operands)
-    codes = builder.bitcast(codes, ir.VectorType(I8, count))
-    if TARGET.pair_sums:
-        terms = [
-            _call(builder, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, BLOCK), codes, weights)
-        ]
-    else:
-        words = ir.VectorType(I16, count)
-        products = builder.mul(builder.zext(codes, words), builder.sext(weights, words))
-        quarters = (_pick(builder, products, products, range(k, count, 4)) for k in range(4))
-        terms = [builder.sext(quarter, lanes) for quarter in quarters]
-    for term in terms:
-        partial = builder.add(partial, term)
-    return partial
-
-
-def emit_total(builder: Any, partial: Any) -> Any:
-    """Return a register of partial sums as int32."""
-    if not TARGET.pair_sums:
-        return partial
-    lanes = ir.VectorType(I32, TARGET.lanes)
-    return _call(builder, "llvm.x86.avx2.pmadd.wd", lanes, partial, _filled(partial.type, 1))
-
-
-def emit_weights(builder: Any, address: Any, packed: bool) -> list[Any]:
-    """Load one step's two registers of weights. Packed ones share bytes, and are stored plus 8."""
-    kind = ir.VectorType(I8, 4 * TARGET.lanes)
-    ahead = builder.inttoptr(builder.add(address, I64(2048)), I8.as_pointer())
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
-    first = read(builder, kind, address)
-    if not packed:
-        return [first, read(builder, kind, builder.add(address, I64(kind.count)))]
-    halves = builder.and_(first, _filled(kind, 15)), builder.lshr(first, _filled(kind, 4))
-    return [builder.sub(half, _filled(kind, 8)) for half in halves]
 
 
 @intrinsic

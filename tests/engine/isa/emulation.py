@@ -6,6 +6,7 @@ for x86's intrinsics, assembled with nothing beyond AVX2.
 """
 
 import re
+import sys
 
 from llvmlite import binding
 from numba.core import codegen
@@ -69,4 +70,4 @@ if __name__ == "__main__":
     emulate()
     from halfbyte.engine.soundness import examine
 
-    examine()
+    examine(sys.argv[1])
