@@ -62,9 +62,7 @@ def bench(asked: Bench) -> Timings:
         ),
     }
     if asked.layers and (steps := engine.profile(feeds)):
-        from halfbyte.engine.peak import peak_products
-
-        facts["peak_products"] = peak = peak_products() * engine.threads
+        facts["peak_products"] = peak = engine.peak_products()
         facts["layers"] = [
             asdict(step) | {"share_of_peak": 1e3 * step.products / step.milliseconds / peak}
             for step in steps

@@ -9,11 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from halfbyte._support.spill import FeedBuffer
-from halfbyte.engine.operations import divide
-from halfbyte.engine.runners import KernelRunner
-from halfbyte.engine.selection import WeightCache
-from halfbyte.engine.soundness import kernels_are_sound
-from halfbyte.engine.target import TARGET
+from halfbyte.engine.pieces import KernelLoader, kernels_are_ready, kernels_cover
 from halfbyte.format.pieces import Piece, Runnable, in_runtime
 from halfbyte.format.records import LAYER_OPERATORS, ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.onnxkit.batching import Feeds
@@ -41,9 +37,7 @@ def fastest_device(network: Quantization, accelerator: Any) -> Any:
     """Choose by a fixed rule, so that runs repeat: the engine, if it covers every node."""
     if accelerator is not None:
         return accelerator
-    native = [segment.native for segment in divide(network, everywhere=True)] == [True]
-    coded = any(name_of(value) in network.activations for value in network.model.graph.outputs)
-    return ENGINE if TARGET.x86 and native and not coded and kernels_are_sound() else None
+    return ENGINE if kernels_cover(network) else None
 
 
 class Rerunner:
@@ -61,7 +55,7 @@ class Rerunner:
         threads: int,
         device: Any,
     ) -> None:
-        if device == ENGINE and not kernels_are_sound():  # Another machine may have chosen it.
+        if device == ENGINE and not kernels_are_ready():  # Another machine may have chosen it.
             device = None
         self._is_random = bool(fixed := seeded(network.model))
         self.network = network = replace(
@@ -78,7 +72,7 @@ class Rerunner:
             for place, node in enumerate(self._nodes)
             if is_op(node, *SEQUENCE_MAKERS) and (readers := node.outputs[0].consumers())
         ]
-        self._weights = WeightCache()
+        self._kernels = KernelLoader()
         self._edges = self._stage_edges()
         self._stages: dict[tuple[int, int], Stage] = {}
         self.rewind()
@@ -195,10 +189,7 @@ class Rerunner:
             from halfbyte.simulate.simulation import Simulation
 
             return Simulation(piece, self._device).run
-        (segment,) = divide(piece, everywhere=True)  # It takes and gives codes at every grid.
-        runner = KernelRunner(piece, segment, 1, None, self._weights)
-        names = [name_of(value) for value in piece.model.graph.outputs]
-        return lambda feeds: [*map(runner.run(feeds).__getitem__, names)]
+        return self._kernels.load(piece)
 
 
 def _through(stages: Iterable[Stage], values: Feeds) -> Feeds:
