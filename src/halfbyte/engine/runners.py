@@ -1,13 +1,15 @@
-"""Run one segment of a graph: on kernels, or in ONNX Runtime."""
+"""Run or time one segment of a graph: on kernels, or in ONNX Runtime."""
 
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from halfbyte._support.timing import median_milliseconds
 from halfbyte.engine.isa import InstructionSet
 from halfbyte.engine.lowering import Lowering, Segment, WeightCache, is_coded
 from halfbyte.engine.plan import Plan
@@ -19,6 +21,16 @@ from halfbyte.onnxkit.nodes import name_of
 
 _KEPT_SHAPES = 8
 _PART_ELEMENTS = 640_000
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """`products` counts the multiplications really needed: Winograd saves five in nine."""
+
+    name: str
+    kernel: str
+    milliseconds: float
+    products: int
 
 
 def coded_names(network: Quantization) -> set[str]:
@@ -100,3 +112,19 @@ class KernelRunner:
         except NoKernel:
             return None
         return Plan(lowered, self._threads)
+
+
+def time_steps(runner: KernelRunner | Piece, values: Feeds, rounds: int) -> list[StepTime]:
+    if isinstance(runner, KernelRunner):
+        feeds = runner.feeds(values)
+        with runner.borrowed(feeds) as plan:
+            if plan:
+                plan.run(feeds, runner.pool)  # Points the plan at these arrays.
+                each = (slice(index, index + 1) for index in range(len(plan.steps)))
+                calls = [partial(plan.run_steps, x, runner.pool) for x in each]
+                return [
+                    StepTime(x.name, x.kernel.name, ms, round(x.products * x.kernel.product_share))
+                    for x, ms in zip(plan.steps, median_milliseconds(calls, rounds), strict=True)
+                ]
+    (milliseconds,) = median_milliseconds([partial(runner.run, values)], rounds)
+    return [StepTime("other nodes", "ONNX Runtime", milliseconds, 0)]

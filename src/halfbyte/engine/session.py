@@ -16,11 +16,10 @@ from halfbyte._support.files import PathLike
 from halfbyte.engine.isa import choose
 from halfbyte.engine.lowering import Segment
 from halfbyte.engine.peak import peak_products
-from halfbyte.engine.runners import KernelRunner, coded_names, runtime_runner
+from halfbyte.engine.runners import KernelRunner, StepTime, coded_names, runtime_runner, time_steps
 from halfbyte.engine.segments import divide, pays
 from halfbyte.engine.soundness import kernels_are_sound
 from halfbyte.engine.tensors import Coding
-from halfbyte.engine.timing import StepTime, time_steps
 from halfbyte.format.integrity import notes_of
 from halfbyte.format.pieces import Piece
 from halfbyte.format.reader import read
@@ -50,9 +49,8 @@ class Port:
     def of(cls, value: onnx.ValueInfoProto) -> "Port":
         tensor = value.type.tensor_type
         shape = [d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim]
-        return cls(
-            value.name, shape, f"tensor({onnx.TensorProto.DataType.Name(tensor.elem_type).lower()})"
-        )
+        element = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+        return cls(value.name, shape, f"tensor({element})")
 
 
 class Engine:
@@ -71,10 +69,9 @@ class Engine:
         everywhere: bool = False,
         instructions: str | None = None,
     ) -> None:
-        if threads is None:
-            threads = (
-                len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-            )
+        if threads is None and hasattr(os, "sched_getaffinity"):
+            threads = len(os.sched_getaffinity(0))
+        threads = os.cpu_count() if threads is None else threads
         if not (isinstance(threads, int | np.integer) and 0 < threads <= _MOST_THREADS):
             raise HalfbyteError(f"--threads is {threads}; give 1 to {_MOST_THREADS}")
         self._isa = choose(instructions)
@@ -163,20 +160,16 @@ class Engine:
         ]
 
     def _checked(self, feeds: Mapping[str, Any]) -> Feeds:
-        if not isinstance(feeds, Mapping) or feeds.keys() != {port.name for port in self._inputs}:
-            raise HalfbyteError(
-                f"give a dict with exactly the inputs {', '.join(x.name for x in self._inputs)}"
-            )
+        names = [port.name for port in self._inputs]
+        if not isinstance(feeds, Mapping) or feeds.keys() != set(names):
+            raise HalfbyteError(f"give a dict with exactly the inputs {', '.join(names)}")
         checked = {}
         for port, spec in zip(self._inputs, self.inputs, strict=True):
             given, dtype = feeds[port.name], spec.dtype
-            array = checked[port.name] = np.asarray(
-                given, dtype if isinstance(given, list) else None
-            )
-            pairs = zip(port.shape, array.shape, strict=False)
-            fits = array.ndim == len(port.shape) and all(
-                n == m for n, m in pairs if isinstance(n, int)
-            )
+            array = np.asarray(given, dtype if isinstance(given, list) else None)
+            checked[port.name], pairs = array, zip(port.shape, array.shape, strict=False)
+            fits = all(n == m for n, m in pairs if isinstance(n, int))
+            fits &= array.ndim == len(port.shape)
             if array.dtype != dtype or (port.name in self._ranked and not fits):
                 raise HalfbyteError(
                     f"input {port.name} takes {dtype} {port.shape}, not {array.dtype} "

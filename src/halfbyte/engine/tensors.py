@@ -6,6 +6,7 @@ z z z z z
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -49,9 +50,7 @@ class Coding:
     high: int
 
     @classmethod
-    def of(
-        cls, grid: ActivationGrid, bounds: tuple[float, float] = (-math.inf, math.inf)
-    ) -> "Coding":
+    def of(cls, grid: ActivationGrid, bounds: Sequence[float] = (-math.inf, math.inf)) -> "Coding":
         scale, zero = np.float32(grid.scale), int(grid.zero_point)
         ends = np.rint(np.array(bounds, np.float32) / scale) + zero
         require(ends[0] <= ends[1])

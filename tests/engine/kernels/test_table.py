@@ -5,14 +5,7 @@ import onnx_ir as ir
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from qdq import LEVELS, stock, (
-    assert_all_equal,
-    built,
-    grid,
-    layer,
-    native,
-    pair,
-)
+from qdq import LEVELS, assert_all_equal, built, grid, layer, native, pair, stock
 
 from halfbyte.engine import segments
 from halfbyte.engine.isa import available

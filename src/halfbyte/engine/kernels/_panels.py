@@ -56,14 +56,16 @@ def as_panels(
         places = np.concatenate([places, places[over.any(0)]])
     data = aligned(2 * steps.size)  # Pages that stay unwritten take no memory.
     panels = np.zeros((len(steps), 4), np.int64)
+    if packs:
+        panels[:, 3] = (steps.min((1, 2)) >= -8) & (steps.max((1, 2)) <= 7)
     excess = np.zeros((len(steps), isa.block), np.int64)
     runs = np.empty((steps.shape[0] * steps.shape[1], 3), np.int32)
     given, filled = (steps, np.ascontiguousarray(places)), (data, panels, runs, excess)
-    size, count = kernel(_cut_into_runs, isa.name)(isa, given, top, packs, filled)
+    size, count = kernel(_cut_into_runs, isa.name)(isa, given, top, filled)
     return Weights({"weights": data[:size], "panels": panels, "runs": runs[:count].copy()}, excess)
 
 
-def _cut_into_runs(isa: Any, given: Any, top: int, packs: bool, filled: Any) -> tuple[int, int]:
+def _cut_into_runs(isa: Any, given: Any, top: int, filled: Any) -> tuple[int, int]:
     """Drop each panel's all-zero steps, and join the rest into runs of adjacent inputs.
 
     An int16 lane's sum lies in [−top·Σw⁻, top·Σw⁺]. A run ends before that span passes 65535, and
@@ -74,8 +76,7 @@ def _cut_into_runs(isa: Any, given: Any, top: int, packs: bool, filled: Any) -> 
     span, rise = np.zeros(2 * isa.block, np.int32), np.zeros(2 * isa.block, np.int32)
     limit = 65535 // max(top, 1) if isa.pair_sums else 2**31 - 1
     for panel in range(len(steps)):
-        packed = packs and steps[panel].min() >= -8 and steps[panel].max() <= 7
-        panels[panel, 0], panels[panel, 1], panels[panel, 3] = size, count, packed
+        panels[panel, 0], panels[panel, 1], packed = size, count, panels[panel, 3]
         for index in range(steps.shape[1] + 1):
             ended, started = index == steps.shape[1], count > panels[panel, 1]
             step, (y, x) = steps[panel, index - ended], places[index - ended]
