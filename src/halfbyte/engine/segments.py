@@ -1,6 +1,7 @@
 """Which nodes have kernels, and how a graph divides between them and ONNX Runtime."""
 
 from dataclasses import replace
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -16,7 +17,7 @@ _LEAST_LAYERS = 6
 
 def _is_well_formed(node: ir.Node) -> bool:
     """Kernels may rely on an input, one output, and attributes of the types that ONNX declares."""
-    declared = onnx.defs.get_schema(node.op_type).attributes
+    declared: dict[str, Any] = onnx.defs.get_schema(node.op_type).attributes
     types = {name: entry.type.value for name, entry in declared.items()}
     typed = all(types.get(name) == entry.type for name, entry in node.attributes.items())
     whole = all(name in node.attributes for name, entry in declared.items() if entry.required)
