@@ -133,3 +133,17 @@ def test_evaluate_compares_with_the_module_itself():
     traced_on_zeros = exported(module, (3, 8, 8))
     found = halfbyte.evaluate(traced_on_zeros, x, module).snr_db
     assert found == pytest.approx(decibels(traced_on_zeros, module, [x]), abs=0.01) and found < -30
+
+
+class Clamped(Net):
+    """The second clamp changes a tensor that is read again under its old name."""
+
+    def forward(self, x):
+        y = self.last(nn.functional.hardtanh_(self.first(x), 0, 0.5))
+        nn.functional.hardtanh_(y.view(len(y), -1), -0.1, 0.1)
+        return y
+
+
+def test_clamps_in_place_keep_their_effect():
+    result = halfbyte.quantize(module := Clamped(), pictures(16), method="nearest")
+    assert decibels(result, module, [pictures(8, seed=1)]) > 25

@@ -92,6 +92,7 @@ def _from_program(module: Module, example: Example, outputs: list[str]) -> onnx.
     if example.row and not str(first.shape[0]).isidentifier():  # The batch size is built in.
         program = captured(example.row)
     _check_operators(program)
+    _clamp_out_of_place(program)
     result = torch.onnx.export(
         program,
         input_names=list(example.feeds),
@@ -121,6 +122,17 @@ def _check_operators(program: torch.export.ExportedProgram) -> None:
                 "torch's exporter drops the divisor_override of an average pool; leave it out, "
                 "and multiply the pool's result by its window's size over that divisor"
             )
+
+
+def _clamp_out_of_place(program: torch.export.ExportedProgram) -> None:
+    """torch takes 0.1 s to convert each in-place ReLU6, though nothing else sees its input."""
+    for node in program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.hardtanh_.default
+    ):
+        source = node.args[0]
+        if len(source.users) == 1 and re.match(r"aten\.(conv\dd|batch_norm)\.", str(source.target)):
+            node.target = torch.ops.aten.hardtanh.default
+    program.graph_module.recompile()
 
 
 def _note_scopes(graph: ir.Graph) -> None:
