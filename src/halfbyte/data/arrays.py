@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -63,3 +63,20 @@ def open_arrays(path: Path, stack: ExitStack) -> dict[str, Any]:
             name.removesuffix(".npy"): StoredArray(stack.enter_context(archive.open(name)), path)
             for name in archive.namelist()
         }
+
+
+def as_array(value: Any) -> Any:
+    """Return a torch tensor or a list as an array, and anything with a shape as it is."""
+    if hasattr(value, "detach"):
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    return value if hasattr(value, "shape") else np.asarray(value)
+
+
+def loaded(array: Any, rows: Sequence[int] | None = None) -> np.ndarray:
+    """Return these rows of an array that may still be in its file, or the whole of it."""
+    if rows is None and isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    if not array.shape:
+        return array[0]
+    rows = range(array.shape[0]) if rows is None else rows
+    return np.array([array[row] for row in rows], array.dtype).reshape(-1, *array.shape[1:])

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from halfbyte.data.preprocessing import Preprocessing, image_layout, unknown_ran
 from halfbyte.data.samples import Sample
 from halfbyte.data.sources import batches, read_samples
 from halfbyte.data.synthetic import dead_leaves, in_range, variation
+from halfbyte.data.targets import Target, TargetBuffer
 from halfbyte.onnxkit.batching import Feeds, is_one_row
 from halfbyte.onnxkit.runtime import Session
 
@@ -66,6 +67,7 @@ class Calibration:
     from_data: int
     preprocessing: Preprocessing
     budget: MemoryBudget
+    target_buffer: TargetBuffer
 
     @property
     def fitted_originals(self) -> list[int]:
@@ -89,6 +91,7 @@ class Calibration:
         for index in range(len(self.samples)):
             for array in self.samples[index].values():
                 yield from (repr(array.shape), array)
+        yield from self.target_buffer.contents()
 
     def batches(self, indices: Iterable[int], size: int) -> Iterator[Feeds]:
         return batches((self.samples[index] for index in indices), size)
@@ -104,6 +107,10 @@ class Calibration:
             log.warning("Ignoring %d class folders: the model has %d classes.", folders[0], classes)
             return None
         return np.array(labels)
+
+    def targets(self, indices: Iterable[int]) -> Sequence[Target] | None:
+        """Return these samples' boxes, masks or other targets, if they have any."""
+        return self.target_buffer.select(indices)
 
 
 def gather(
@@ -131,11 +138,14 @@ def gather(
         first = next(stream)
         stream, pictures = itertools.chain([first], stream), first.picture is not None
 
-    samples, origins = FeedBuffer(budget), []
+    samples, targets = FeedBuffer(budget), TargetBuffer(budget)
+    origins: list[Origin] = []
 
     def keep(source: Iterable[Sample], framing: Preprocessing) -> None:
         for sample in source:
             samples.extend([session.completed(sample.feeds(inputs, framing))])
+            if target := sample.target(inputs, framing):
+                targets[len(origins)] = target
             origins.append(Origin(sample.name, sample.label, sample.classes, sample.regression))
 
     framing = preprocessing if data is not None else preprocessing.unzoomed()
@@ -172,7 +182,9 @@ def gather(
         missing = itertools.islice(made, count - real - copies)
         samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
         fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()
-    return Calibration(samples, origins, fitted, held_out, real, len(order), preprocessing, budget)
+    return Calibration(
+        samples, origins, fitted, held_out, real, len(order), preprocessing, budget, targets
+    )
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:

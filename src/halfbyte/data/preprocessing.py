@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte._support.options import Levels, Size
+from halfbyte.data.frames import Frame, Sides
 from halfbyte.data.pictures import open_image
 from halfbyte.onnxkit.runtime import Input
 
@@ -39,7 +40,7 @@ class Preprocessing:
     """Resize, crop the centre, scale pixels to 0..1, then (x − mean) / std. None means not given.
 
     `resize` is the short side, or height and width to stretch to. `mean` and `std` are in the
-    order of the model's channels.
+    order of the model's channels. With `letterbox` the whole picture is fitted in, and padded.
     """
 
     mean: Levels | None = None
@@ -48,6 +49,7 @@ class Preprocessing:
     crop: Size | None = None
     bgr: bool | None = None
     interpolation: str | None = None
+    letterbox: bool | None = None
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "resize", "crop"):
@@ -68,10 +70,10 @@ class Preprocessing:
                 np.size(size) <= 2 and 0 < np.min(size) <= np.max(size) <= MAX_SIDE
             ):
                 raise HalfbyteError(f"--{name} takes SIZE or HEIGHT,WIDTH from 1 to {MAX_SIDE}")
-        if not isinstance(self.bgr, int | np.bool_ | None):
-            raise HalfbyteError(f"bgr cannot be {self.bgr!r}; give True or False")
-        if self.bgr is not None:
-            object.__setattr__(self, "bgr", bool(self.bgr))
+        for name in ("bgr", "letterbox"):
+            if not isinstance(value := getattr(self, name), int | np.bool_ | None):
+                raise HalfbyteError(f"{name} cannot be {value!r}; give True or False")
+            object.__setattr__(self, name, None if value is None else bool(value))
         methods = [method.name.lower() for method in Image.Resampling]
         if self.interpolation is not None and str(self.interpolation).lower() not in methods:
             raise HalfbyteError(
@@ -99,7 +101,7 @@ class Preprocessing:
 
     def unzoomed(self) -> "Preprocessing":
         """Return the preprocessing for pictures that were drawn at the final size."""
-        return replace(self, resize=None)
+        return replace(self, resize=None, letterbox=None)
 
     def knows_range(self, spec: Input) -> bool:
         return spec.dtype == np.uint8 or self.mean is not None or self.std is not None
@@ -109,19 +111,55 @@ class Preprocessing:
         _, height, width, _ = _layout(spec)
         if self.crop is not None:
             height, width = np.broadcast_to(self.crop, 2).tolist()
-        elif not (height and width) and self.resize is not None and np.size(self.resize) == 2:
-            height, width = np.ravel(self.resize).tolist()
+        elif not (height and width) and np.size(self.resize or ()) > (0 if self.letterbox else 1):
+            height, width = np.broadcast_to(self.resize or 0, 2).tolist()
         return (height, width) if height and width else None
+
+    def frame(self, picture_size: Sides, spec: Input) -> Frame:
+        """Return where an upright picture of this width and height lands in the input."""
+        size, resized = self.size(spec), None
+        if self.letterbox:
+            if size is None:
+                raise HalfbyteError(
+                    f"input {spec} has no fixed size to letterbox to; give --resize SIZE"
+                )
+            return Frame.letterboxed(picture_size, size[::-1])
+        if self.resize is not None:
+            sides = np.ravel(self.resize).tolist()
+            if len(sides) == 1:
+                sides = [side * sides[0] // min(picture_size) for side in picture_size[::-1]]
+            if sides[0] * sides[1] > MAX_SIDE**2:
+                raise HalfbyteError(f"a picture of {picture_size} is too long to resize; remove it")
+            resized = sides[1], sides[0]
+        if size is None:
+            return Frame(picture_size, resized or picture_size, resized or picture_size, (0, 0))
+        return Frame.cropped(picture_size, size[::-1], resized)
 
     def apply(self, image: Image.Image, spec: Input) -> np.ndarray:
         """Return one sample, without a batch axis."""
         channels, _, _, channels_last = _layout(spec)
         image = open_image(image).convert("RGB" if channels == 3 else "L")
-        pixels = np.atleast_3d(np.asarray(self._framed(image, self.size(spec))))
+        method = Image.Resampling[(self.interpolation or "bilinear").upper()]
+        pixels = np.atleast_3d(np.asarray(self.frame(image.size, spec).pixels(image, method)))
         pixels = self._levelled(pixels[..., :: -1 if self.bgr else 1], spec)
         return np.ascontiguousarray(
             pixels if channels_last else pixels.transpose(2, 0, 1), spec.dtype
         )
+
+    def picture(self, array: np.ndarray, spec: Input) -> Image.Image | None:
+        """Return a fed sample, with or without its batch axis, as the RGB picture that it shows."""
+        if (layout := image_layout(spec)) is None or array.ndim not in (3, 4) or not array.size:
+            return None
+        sample = array[0] if array.ndim == 4 else array
+        pixels = (sample if layout[3] else sample.transpose(1, 2, 0)).astype(np.float64)
+        mean, std = np.array(self.mean or 0), np.array(self.std or 1)
+        if not self.knows_range(spec) or max(mean.size, std.size) > layout[0]:
+            pixels = (pixels - pixels.min()) * 255 / (np.ptp(pixels) or 1)
+        elif spec.dtype != np.uint8:
+            # Integer levels were rounded down.
+            pixels = ((pixels + 0.499 * (spec.dtype.kind != "f")) * std + mean) * 255
+        pixels = pixels[..., :: -1 if self.bgr else 1].round().clip(0, 255).astype(np.uint8)
+        return Image.fromarray(pixels.repeat(3 // layout[0], 2))
 
     def _levelled(self, pixels: np.ndarray, spec: Input) -> np.ndarray:
         if not self.knows_range(spec):
@@ -147,23 +185,6 @@ class Preprocessing:
         """Bytes cannot hold normalised pixels, so a model that takes them normalises by itself."""
         if np.any(self.mean or 0) or not np.allclose(self.std or 1 / 255, 1 / 255, rtol=1e-2):
             log.warning("Ignoring --mean and --std: the model takes pixels as bytes, 0..255.")
-
-    def _framed(self, image: Image.Image, size: tuple[int, int] | None) -> Image.Image:
-        method = Image.Resampling[(self.interpolation or "bilinear").upper()]
-        if self.resize is not None:
-            sides = np.ravel(self.resize).tolist()
-            if len(sides) == 1:
-                sides = [side * sides[0] // min(image.size) for side in image.size[::-1]]
-            if sides[0] * sides[1] > MAX_SIDE**2:
-                raise HalfbyteError(f"a picture of {image.size} is too long to resize; remove it")
-            image = image.resize((sides[1], sides[0]), method)
-        if size is None:
-            return image
-        height, width = size
-        if self.resize is None or image.height < height or image.width < width:
-            return ImageOps.fit(image, (width, height), method)
-        left, top = round((image.width - width) / 2), round((image.height - height) / 2)
-        return image.crop((left, top, left + width, top + height))
 
 
 def _numbers(name: str, value: Any) -> tuple[float, ...]:

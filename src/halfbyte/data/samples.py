@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,11 @@ import numpy as np
 from PIL import Image
 
 from halfbyte._support.errors import HalfbyteError
+from halfbyte.data.array_targets import BatchTargets, holds_boxes, in_frame, unpaired
+from halfbyte.data.arrays import as_array, loaded
+from halfbyte.data.frames import Frame
 from halfbyte.data.preprocessing import Preprocessing, image_layout, open_image
+from halfbyte.data.targets import Boxes, Target
 from halfbyte.onnxkit.batching import Feeds, Rows
 from halfbyte.onnxkit.runtime import Input, Runner, fixed_batch
 
@@ -20,6 +24,8 @@ MAX_SAMPLE_VALUES = 1 << 26
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 _MASK_KEYS = ("mask", "masks")
 _PIXEL_DEPTHS = (1, 3, 4)
+
+Annotation = Callable[[Frame], Target]  # Reads a picture's label file.
 
 log = logging.getLogger("halfbyte")
 
@@ -31,6 +37,7 @@ class Sample:
     If the label is a class folder's place in sorted order, it is right only for a model that has
     `classes` classes. `total` is the length of the stream, where that is known, and
     `position` the sample's place in the data. A float target makes it a `regression`.
+    `truth` is any label that is not a class number, as it was given.
     """
 
     values: Sequence[Any]
@@ -39,6 +46,7 @@ class Sample:
     total: int | None = None
     position: int | None = None
     regression: bool = False
+    truth: Boxes | np.ndarray | Annotation | None = None
 
     @property
     def name(self) -> str | int:
@@ -60,6 +68,18 @@ class Sample:
         if len(arrays) != len(inputs):
             raise _unmatched(inputs)
         return {spec.name: _checked(x, spec) for spec, x in zip(inputs, arrays, strict=True)}
+
+    def target(self, inputs: Sequence[Input], preprocessing: Preprocessing) -> Target | None:
+        """Return what the model should answer for `feeds`, unless that is a class number."""
+        if (truth := self.truth) is None:
+            return None
+        if (picture := self.picture) is not None:
+            frame = preprocessing.frame(picture.size, inputs[0])
+            if callable(truth):
+                return truth(frame)
+            truth = in_frame(truth, frame)
+        assert not callable(truth)
+        return Target(truth, f"the target of sample {self.name}")
 
 
 def _row_axes(shape: Sequence[int], spec: Input) -> list[int] | None:
@@ -109,13 +129,6 @@ def _unmatched(inputs: Sequence[Input]) -> HalfbyteError:
     )
 
 
-def as_array(value: Any) -> Any:
-    """Return a torch tensor or a list as an array, and anything with a shape as it is."""
-    if hasattr(value, "detach"):
-        return (value.float() if value.is_floating_point() else value).numpy(force=True)
-    return value if hasattr(value, "shape") else np.asarray(value)
-
-
 def _is_picture(value: Any) -> bool:
     return isinstance(value, str | os.PathLike | Image.Image)
 
@@ -125,19 +138,28 @@ def sample_entries(item: Mapping[Any, Any]) -> list[Any]:
     values = [x for key, x in item.items() if str(key).lower() not in _LABEL_KEYS]
     if len(values) == 1:
         return values
-    named = (x for key, x in item.items() if str(key).lower() not in _LABEL_KEYS + _MASK_KEYS)
+    others = (*_LABEL_KEYS, *_MASK_KEYS, "boxes")
+    named = (x for key, x in item.items() if str(key).lower() not in others)
     found = [x for x in named if isinstance(x, Image.Image) or len(getattr(x, "shape", ())) > 1]
     kinds = [np.dtype("u1") if _is_picture(x) else as_array(x).dtype for x in found]
     likely = [x for x, kind in zip(found, kinds, strict=True) if kind.kind == "f" or kind == "u1"]
     return likely or found
 
 
+def _entry(item: Any, keys: Sequence[str], inputs: Sequence[Input]) -> Any:
+    """Return the first entry of a dict that has one of these keys and is not an input."""
+    if not isinstance(item, Mapping) or len(item) <= len(inputs):
+        return None
+    names = [spec.name for spec in inputs]
+    return next((item[x] for x in item if x not in names and str(x).lower() in keys), None)
+
+
 def _split(item: Any, inputs: Sequence[Input]) -> tuple[list[Any], Any]:
     """Return the value for each input, and the labels if there are any."""
     if isinstance(item, Mapping):
         names = [spec.name for spec in inputs]
-        keys = (key for key in item if key not in names and str(key).lower() in _LABEL_KEYS)
-        labels = next((item[key] for key in keys), None)
+        boxed = holds_boxes(item) and "boxes" not in names
+        labels = item if boxed else _entry(item, _LABEL_KEYS, inputs)
         if set(names) <= set(item):
             return [item[name] for name in names], labels
         values = sample_entries(item) if len(inputs) == 1 else []
@@ -164,19 +186,16 @@ def _class_numbers(labels: Any, count: int) -> Any:
     return labels if labels.dtype.kind in "iu" and labels.shape in ((count,), (count, 1)) else None
 
 
+def _targets(item: Any, labels: Any, count: int, inputs: Sequence[Input]) -> Any:
+    """Return the labels, unless they are missing or class numbers: then a dict's masks."""
+    if labels is None or _class_numbers(labels, count) is not None:
+        return _entry(item, _MASK_KEYS, inputs)
+    return labels
+
+
 def _is_float(labels: Any) -> bool:
     known = isinstance(labels, float) or hasattr(labels, "shape")
     return known and as_array(labels).dtype.kind == "f"
-
-
-def loaded(array: Any, rows: Sequence[int] | None = None) -> np.ndarray:
-    """Return these rows of an array that may still be in its file, or the whole of it."""
-    if rows is None and isinstance(array, np.ndarray | np.generic):
-        return np.asarray(array)
-    if not array.shape:
-        return array[0]
-    rows = range(array.shape[0]) if rows is None else rows
-    return np.array([array[row] for row in rows], array.dtype).reshape(-1, *array.shape[1:])
 
 
 class ArrayBatch:
@@ -187,7 +206,12 @@ class ArrayBatch:
     """
 
     def __init__(
-        self, item: Any, inputs: Sequence[Input], model: Runner | None, whole_data: bool = False
+        self,
+        item: Any,
+        inputs: Sequence[Input],
+        model: Runner | None,
+        whole_data: bool = False,
+        labelled: bool = False,
     ) -> None:
         values, labels = _split(item, inputs)
         self._arrays, self._inputs = [as_array(value) for value in values], inputs
@@ -196,6 +220,11 @@ class ArrayBatch:
         self._group = self._rows_in_a_sample(model, whole_data, labels)
         self._labels = _class_numbers(labels, len(self))
         self._regression = _is_float(labels)
+        targets = _targets(item, labels, len(self), inputs)
+        # Where rows are grouped, the targets may belong to the rows or to the groups.
+        self._by_row = (self._group or 1) > 1 and getattr(targets, "shape", ())[:1] != (len(self),)
+        rows = first.shape[0] if self._by_row else len(self)
+        self._targets = BatchTargets(targets, rows if self._group else None, labelled)
 
     def _rows_in_a_sample(self, model: Runner | None, whole_data: bool, labels: Any) -> int | None:
         """Return None if the arrays are one sample as they are."""
@@ -233,12 +262,14 @@ class ArrayBatch:
 
     def __getitem__(self, index: int) -> Sample:
         values: list[Any]
+        rows: list[int] = []
         if self._group is None:
             _check_size(self._arrays[0].shape)
             values = [loaded(array) for array in self._arrays]
         elif self._group > 1:  # The last group is filled up with its last row.
-            rows = np.arange(self._group) + index * self._group
-            values = [loaded(x, rows.clip(max=x.shape[0] - 1).tolist()) for x in self._arrays]
+            last = self._arrays[0].shape[0] - 1
+            rows = [min(index * self._group + row, last) for row in range(self._group)]
+            values = [loaded(array, rows) for array in self._arrays]
         else:
             values = [np.asarray(array[index]) for array in self._arrays]
         if self._pixels and values[0].ndim in (2, 3):
@@ -247,16 +278,33 @@ class ArrayBatch:
             if pixels.shape[2] in _PIXEL_DEPTHS:
                 values = [Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)]
         label = None if self._labels is None else int(self._labels[index].item())
-        return Sample(values, label, regression=self._regression)
+        truth = self._targets.take(rows if self._by_row else index)
+        return Sample(values, label, regression=self._regression, truth=truth)
 
 
-def unpack(item: Any, inputs: Sequence[Input], model: Runner | None) -> Iterator[Sample]:
+def is_unstacked(values: Any, labels: Any) -> bool:
+    """Say whether a batch is a list of images, which may differ in size, and a list of labels."""
+    listed = isinstance(values, list | tuple) and isinstance(labels, list | tuple)
+    return listed and all(_is_picture(x) or hasattr(x, "shape") for x in values)
+
+
+def unpack(
+    item: Any, inputs: Sequence[Input], model: Runner | None, labelled: bool = False
+) -> Iterator[Sample]:
     """Yield the samples of one item of an iterable: a sample or a batch, with or without labels."""
     values, labels = _split(item, inputs)
-    if _is_picture(values[0]):
+    if len(inputs) == 1 and is_unstacked(values[0], labels):
+        if len(labels) != len(values[0]):
+            if labelled:
+                raise unpaired(len(values[0]), len(labels))
+            labels = [None] * len(values[0])
+        for pair in zip(values[0], labels, strict=True):
+            yield from unpack(pair, inputs, model, labelled)
+    elif _is_picture(values[0]):
         number = _class_numbers(labels, 1)
         label = None if number is None else int(number.item())
-        yield Sample(values[:1], label, regression=_is_float(labels))
+        truth = BatchTargets(_targets(item, labels, 1, inputs), None, labelled).take(0)
+        yield Sample(values[:1], label, regression=_is_float(labels), truth=truth)
     else:
-        batch = ArrayBatch(item, inputs, model)
+        batch = ArrayBatch(item, inputs, model, labelled=labelled)
         yield from (batch[index] for index in range(len(batch)))

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from halfbyte._support.errors import HalfbyteError
-from halfbyte.data.arrays import StoredArray, open_arrays
+from halfbyte.data.array_targets import lists_boxes
+from halfbyte.data.arrays import StoredArray, as_array, loaded, open_arrays
 from halfbyte.data.folders import find_images
 from halfbyte.data.labels import find_labels, label_lists
 from halfbyte.data.pictures import is_image
-from halfbyte.data.samples import ArrayBatch, Sample, as_array, loaded, unpack
+from halfbyte.data.samples import ArrayBatch, Sample, unpack
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import Input, Runner
 
@@ -36,6 +37,8 @@ def check_path(path: Path) -> None:
 
 def _opened(data: Any, stack: ExitStack) -> Any:
     """Return an array file as arrays by name, one image as a list, and a folder as a Path."""
+    if isinstance(data, tuple) and len(data) == 2 and lists_boxes(data[1]):
+        return list(zip(*data, strict=True)) if len(data[0]) == len(data[1]) else [data]
     if not isinstance(data, str | os.PathLike):
         return data
     path = Path(data)
@@ -75,12 +78,12 @@ def read_samples(
                 len(images), lambda i: [Sample([images[i]], labels[i] if labels else None, classes)]
             )
         elif _is_one_batch(data, len(inputs)):
-            batch = ArrayBatch(data, inputs, runner, whole_data=True)
+            batch = ArrayBatch(data, inputs, runner, whole_data=True, labelled=labelled)
             samples = subset(len(batch), lambda i: [batch[i]])
         elif isinstance(data, Sequence) or _is_dataset(data):
-            samples = subset(len(data), lambda i: unpack(data[i], inputs, runner))
+            samples = subset(len(data), lambda i: unpack(data[i], inputs, runner, labelled))
         elif isinstance(data, Iterable):
-            found = (sample for item in data for sample in unpack(item, inputs, runner))
+            found = (x for item in data for x in unpack(item, inputs, runner, labelled))
             samples = (replace(sample, position=index) for index, sample in enumerate(found))
         else:
             raise HalfbyteError(

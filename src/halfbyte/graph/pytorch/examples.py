@@ -9,8 +9,9 @@ import numpy as np
 from torch import nn
 
 from halfbyte._support.errors import HalfbyteError
+from halfbyte.data.arrays import as_array
 from halfbyte.data.preprocessing import Preprocessing
-from halfbyte.data.samples import as_array, sample_entries
+from halfbyte.data.samples import is_unstacked, sample_entries
 from halfbyte.data.sources import peek, read_samples
 from halfbyte.data.synthetic import dead_leaves
 from halfbyte.graph.pytorch.module import Module
@@ -68,6 +69,8 @@ def _arrays(item: Any, module: Module) -> list[np.ndarray]:
         )
         item = [item[key] for key in keys] if keys else sample_entries(item)
     parts = item if isinstance(item, list | tuple) else [item]
+    if len(parts) > 1 and is_unstacked(parts[0], parts[1]):
+        parts = parts[0][:1]
     arrays = itertools.takewhile(lambda part: hasattr(part, "shape"), parts[: len(module.names)])
     return [np.asarray(as_array(array)) for array in arrays]
 
