@@ -1,7 +1,7 @@
 """A quantized model as users hold it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,10 @@ from halfbyte.scoring.evaluator import Drop, Scores
 
 
 class Findings(Outcome, total=False):
-    """What a run found. `drop`, `max_drop` and `left_wide` are there after a `max_drop`."""
+    """What a run found. `max_drop` and `left_wide` are there after a `max_drop`, and `drop` is
+    also there with labels."""
 
+    task: str
     milliseconds: dict[str, float]
     left_float: dict[str, str]
     drop: Drop
@@ -69,7 +71,19 @@ class QuantizedModel:
         """The distance from float that was measured when the model was made."""
         if "distance" not in self.notes:
             raise HalfbyteError("the file records no distance from float; use evaluate")
-        return Scores(**self.notes["distance"])
+        return noted_scores(self.notes)
+
+
+def noted_scores(notes: Mapping[str, Any]) -> Scores:
+    scores = Scores(**notes["distance"], task=notes.get("task"))
+    measure, ours, theirs = notes.get("metric") or ("agreement", scores.agreement, 100.0)
+    if measure == "top-1":
+        scores = replace(scores, top1=ours, reference_top1=theirs)
+    return (
+        scores
+        if ours is None
+        else replace(scores, metric=ours, reference_metric=theirs, measure=measure)
+    )
 
 
 class CollapseError(HalfbyteError):

@@ -40,10 +40,11 @@ class Opening:
         self._asked, self._eval_data, self.metric = asked, eval_data, load_metric(asked.metric)
         preprocessing, self.quantized = preprocessing_of(asked), None
         self.files: tuple[Path, ...] = input_files(data, eval_data, metric=asked.metric)
+        self._task = asked.task
         if quantized is not None:
             start: Source = open_model(quantized, preprocessing)[0]
             self.quantized, preprocessing = start.proto, start.preprocessing
-            self.files += start.files
+            self.files, self._task = self.files + start.files, asked.task or start.task
         self.source, self._data = open_model(model, preprocessing, data)
         self.files += self.source.files
         if asked.report is not None:
@@ -66,7 +67,9 @@ class Opening:
 
         source = self.source
         with torch_settings(self._asked.device, self._asked.threads) as device:
-            yield FloatModel(source.proto, self.session, source.module, calibration, device)
+            yield FloatModel(
+                source.proto, self.session, source.module, calibration, device, self._task
+            )
 
     def write_report(self, verb: str, sections: Callable[[], Mapping[str, Any]]) -> str | None:
         """Write any report that was asked for. If that fails, the work is kept; return why."""

@@ -47,6 +47,8 @@ class Images:
     resize: Size | None = None
     crop: Size | None = None
     bgr: bool | None = None
+    letterbox: bool | None = None
+    task: str | None = None
     threads: int | None = None
 
 
@@ -60,6 +62,9 @@ class Scoring(Images, Seeded):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        from halfbyte.tasks import check_names
+
+        check_names(self.task)
         check_count("--samples", self.samples)
         check_count("--threads", self.threads)
 

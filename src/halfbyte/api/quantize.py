@@ -1,5 +1,7 @@
 """The main job: a float model in, a checked low-bit ONNX file out."""
 
+import logging
+import os
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,6 +13,7 @@ from halfbyte.api.options import Quantize, takes
 from halfbyte.data.calibration import Calibration, Sampling
 from halfbyte.format.records import Quantization
 from halfbyte.recipes.screening import without_wild_readings
+from halfbyte.scoring.sample_set import truth_of
 from halfbyte.scoring.user_metric import Metric
 
 if TYPE_CHECKING:
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 _DROP_SAMPLES = 1024
 _DROP_SHARE = 0.5
 _CHECKED_BESIDE_DROP = 64  # The drop has just been measured on all of them.
+
+log = logging.getLogger("halfbyte")
 
 
 @takes(Quantize)
@@ -37,9 +42,17 @@ def quantize(asked: Quantize) -> QuantizedModel:
         from halfbyte.recipes.closing_check import write_checked
         from halfbyte.report.facts import model_sections
 
+        if asked.max_drop is not None and opening.metric is None:
+            model.tasks.require_metric("--max-drop")
+        labelled = opening.metric is None and _labels_fit(asked, model, calibration)
         result, findings = _fit(asked, model, calibration, opening.metric)
         most = None if asked.max_drop is None else _CHECKED_BESIDE_DROP
-        checked = write_checked(result, model, calibration, asked.progress, checked_on, most)
+        checked = write_checked(
+            result, model, calibration, asked.progress, checked_on, most, labelled
+        )
+        if checked.drop:
+            findings.setdefault("drop", checked.drop)
+        findings["task"] = model.tasks.described
         findings |= {"milliseconds": checked.milliseconds, "left_float": checked.left_float}
         quantized = QuantizedModel(checked.content, opening.files, findings)
         facts = quantized.to_onnx, findings, model, calibration, opening.metric, checked_on
@@ -61,9 +74,9 @@ def quantize(asked: Quantize) -> QuantizedModel:
 def _samples(asked: Quantize, opening: Opening) -> tuple[Calibration, str]:
     """Return the samples, and what to call those that the file is checked on."""
     auto = asked.method == "auto"
-    sampling = Sampling(asked.samples, top_up=auto, labelled=asked.report is not None)
+    sampling = Sampling(asked.samples, top_up=auto, labelled=True)
     if asked.max_drop is not None:
-        sampling = replace(sampling, held_out=_DROP_SAMPLES, share=_DROP_SHARE, labelled=True)
+        sampling = replace(sampling, held_out=_DROP_SAMPLES, share=_DROP_SHARE)
     calibration = opening.gather(sampling)
     calibration = without_wild_readings(calibration) if auto else calibration
     if not set(calibration.held_out) & set(calibration.fitted):
@@ -72,6 +85,23 @@ def _samples(asked: Quantize, opening: Opening) -> tuple[Calibration, str]:
     if asked.max_drop is not None:
         raise HalfbyteError("--max-drop needs samples to measure on; give more, or --eval-data")
     return calibration, "fitted samples"
+
+
+def _labels_fit(asked: Quantize, model: "FloatModel", calibration: Calibration) -> bool:
+    """Say whether the samples to check on have labels for the task. Raise now if they are wrong.
+
+    Where only the summary would show them, what came with class folders or a loader is left out.
+    """
+    indices = calibration.judged[:_CHECKED_BESIDE_DROP]
+    try:
+        labelled = truth_of(calibration, indices, model.tasks) is not None
+        return labelled and model.sample_set(calibration, indices).reference.has_truth
+    except HalfbyteError as error:
+        in_files = any(isinstance(x, str | os.PathLike) for x in (asked.data, asked.eval_data))
+        if asked.max_drop is not None or (in_files and calibration.targets(indices[:1])):
+            raise
+        log.warning("Ignoring the labels: %s.", error)
+        return False
 
 
 def _fit(
@@ -83,7 +113,7 @@ def _fit(
     from halfbyte.recipes.ranking import least_sensitive_first
 
     plan, progress, findings = Plan.start(model.network, asked), asked.progress, Findings()
-    observer = Observer(calibration, asked.seed, progress)
+    observer = Observer(calibration, model.loss, asked.seed, progress)
     make = partial(Plan.made, calibration=calibration, observer=observer, progress=progress)
     if asked.max_drop is None:
         result = make(plan)

@@ -15,7 +15,8 @@ from halfbyte.engine.session import Engine
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import Runner
 from halfbyte.scoring.user_metric import by_sample, columns
-from halfbyte.tasks.class_scores import ClassScores
+from halfbyte.tasks.classify import Classify
+from halfbyte.tasks.task import Evidence
 
 Prediction = tuple[str, list[np.ndarray]]
 
@@ -40,7 +41,7 @@ def predict(engine: Engine, paths: Sequence[Path], given: Preprocessing) -> Iter
 
 
 def top_classes(name: str, outputs: list[np.ndarray], count: int) -> dict[str, Any]:
-    if not (task := ClassScores.recognise(batch := [output[None] for output in outputs], 1)):
+    if not (task := Classify.recognise(Evidence(batch := [y[None] for y in outputs], 1))):
         raise HalfbyteError("the model's output is not class scores; give -o OUT.npz to save it")
     chances = np.exp(task.log_chances(batch[0])[0])
     best = np.argsort(-chances, kind="stable")[:count]

@@ -38,7 +38,7 @@ def sensitivity(asked: Rank) -> Sensitivity:
             model.network, Settings(activations=asked.activations, scales=asked.scales)
         )
         samples = model.sample_set(calibration, calibration.fitted, opening.metric)
-        observer = Observer(calibration, asked.seed, asked.progress)
+        observer = Observer(calibration, model.loss, asked.seed, asked.progress)
         grids = {} if asked.activations == FLOAT else input_grids(plan, observer)
         bits = dict.fromkeys(plan.widths, asked.weights)
         layers, exact = ranked_layers(plan, samples, bits, grids, asked.progress), samples.reference

@@ -34,6 +34,11 @@ class Source:
     files: tuple[Path, ...] = ()
     module: Runner | None = None
 
+    @property
+    def task(self) -> str | None:
+        """The task that a halfbyte file remembers."""
+        return notes_of(self.proto).get("task")
+
 
 def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Source, Any]:
     """Return the model, with `given` laid over its own preprocessing, and `data` to go on with."""
@@ -52,19 +57,20 @@ def open_model(model: Any, given: Preprocessing, data: Any = None) -> tuple[Sour
 
 def open_runner(
     model: Any, given: Preprocessing, data: Any, threads: int | None, beside: Runner | None = None
-) -> tuple[Runner, Preprocessing, Any]:
-    """Like `open_model`, to run the model only. A module that is the reference `beside` another
+) -> tuple[Runner, Preprocessing, Any, str | None]:
+    """Like `open_model`, to run the model only, and with the task it remembers. A module
+    that is the reference `beside` another
     model runs as it is, unless they draw random numbers, which agree only within ONNX Runtime."""
     source = _open_onnx(model, given)
     if source is None and beside and not beside.is_random:
         module, preprocessing = _open_module(model, given)
         module.inputs, module.threads = beside.inputs, threads
-        return module, preprocessing, data
+        return module, preprocessing, data, None
     if source is None:
         source, data = open_model(model, given, data)
     session = Session(source.proto, threads)
     original = session if session.is_random else source.module or session
-    return original, source.preprocessing, data
+    return original, source.preprocessing, data, source.task
 
 
 def _open_onnx(model: Any, given: Preprocessing) -> Source | None:
@@ -101,7 +107,9 @@ def _onnx_source(proto: onnx.ModelProto, given: Preprocessing, files: tuple[Path
 
 
 def preprocessing_of(asked: Images) -> Preprocessing:
-    return Preprocessing(asked.mean, asked.std, asked.resize, asked.crop, asked.bgr)
+    return Preprocessing(
+        asked.mean, asked.std, asked.resize, asked.crop, asked.bgr, letterbox=asked.letterbox
+    )
 
 
 def input_files(*data: Any, metric: Any = None) -> tuple[Path, ...]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from halfbyte._support.progress import Item, Tracker
-from halfbyte._support.text import printable
+from halfbyte._support.text import decimals, printable
 
 Facts = dict[str, Any]
 
@@ -16,8 +16,6 @@ _FIGURES = {
     "agreement": "same class {:.1f}%",
     "kl": "KL {:.4f}",
     "snr_db": "signal-to-noise {:.1f} dB",
-    "metric": "metric {:.4g}",
-    "reference_metric": "reference metric {:.4g}",
 }
 
 
@@ -65,9 +63,13 @@ def size(count: int) -> str:
 
 
 def figures(facts: Facts) -> str:
-    return ", ".join(
-        form.format(facts[k]) for k, form in _FIGURES.items() if facts.get(k) is not None
-    )
+    shown = [form.format(facts[k]) for k, form in _FIGURES.items() if facts.get(k) is not None]
+    if (measure := facts.get("measure")) in (None, "top-1", "agreement"):
+        return ", ".join(shown)
+    own = [f"{measure} {facts['metric']:.4g}"]
+    if facts.get("reference_metric") is not None and "float" not in measure:
+        own.append(f"reference {measure} {facts['reference_metric']:.4g}")
+    return ", ".join(shown + own if measure == "metric" else own + shown)
 
 
 def checks(facts: Facts) -> None:
@@ -89,9 +91,10 @@ def unit(measure: str) -> str:
 
 
 def drop(lost: Facts) -> str:
+    digits = decimals(abs(lost["points"]) + lost["uncertainty"])
     return (
-        f"Loses {lost['points']:.2f} ± {lost['uncertainty']:.2f} {unit(lost['measure'])} "
-        f"(95% interval, {lost['samples']} samples)"
+        f"Loses {lost['points']:.{digits}f} ± {lost['uncertainty']:.{digits}f} "
+        f"{unit(lost['measure'])} (95% interval, {lost['samples']} samples)"
     )
 
 

@@ -67,7 +67,10 @@ class _Shown(NamedTuple):
 # In the order of --help.
 _OPTIONS = {
     "reference": _Shown("The float model, as an ONNX file or timm/NAME.", "MODEL", str),
-    "data": _Shown("A folder of images, a .npy or a .npz.", kind=Path),
+    "data": _Shown("A folder of images, COCO JSON, a .npy or a .npz.", kind=Path),
+    "task": _Shown(
+        "What the outputs mean: classify, detect, segment, embed, regress or image.", "TASK"
+    ),
     "samples": _Shown("How many samples to use."),
     "weights": _Shown("Bits per weight, 2 to 8."),
     "activations": _Shown("Bits per layer input, 2 to 8, or 32."),
@@ -82,7 +85,7 @@ _OPTIONS = {
     "steps": _Shown("Model fitness: sizes of a move.", "N,N", str, _numbers),
     "seeding": _Shown("Model fitness: breed with layer fitness."),
     "max_size": _Shown("Choose the best widths that fit, as in 4 or 256kB.", "MB", str, _megabytes),
-    "max_drop": _Shown("Lose no more than this.", "POINTS"),
+    "max_drop": _Shown("Lose no more than this, in the task's metric.", "POINTS"),
     "metric": _Shown("Your own score; higher is better.", "MODULE:FUNCTION", str),
     "eval_data": _Shown("Samples to check the result on.", kind=Path),
     "time": _Shown("Stop after this long.", "SECONDS"),
@@ -92,6 +95,7 @@ _OPTIONS = {
     "resize": _Shown("Short side, or a size to stretch to.", "N|H,W", str, _numbers),
     "crop": _Shown("Size of the centre crop.", "N|H,W", str, _numbers),
     "bgr": _Shown("The model's channel order.", flag="--bgr/--rgb"),
+    "letterbox": _Shown("Scale to fit and pad, as YOLO does.", flag="--letterbox/--no-letterbox"),
     "full_range": _Shown("8-bit weights use ±127. Needs VNNI on x86.", flag="--full-range"),
     "allocation": _Shown("Move bits between channels and layers."),
     "clipping": _Shown("aciq: clip activations analytically."),

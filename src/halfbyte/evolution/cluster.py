@@ -17,7 +17,7 @@ from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.scoring.evaluator import BatchResult
-from halfbyte.scoring.sample_set import SampleSet
+from halfbyte.scoring.sample_set import Answers, SampleSet
 
 _RETRIES = 5
 _OLDEST_RAY = (2, 61)  # `confined` rests on this release's source.
@@ -93,8 +93,13 @@ class RayScorer:
             ray.put((samples.batches[b], samples.answers.outputs[b])) for b in range(self._batches)
         ]
         bare = replace(samples.answers, outputs=FeedBuffer(MemoryBudget(0)))
+
+        def share(own: slice) -> Answers:
+            truths = [truth and list(truth) for truth in bare.truths[own]]
+            return replace(bare, counts=bare.counts[own], truths=truths)
+
         self._shares = [
-            ray.put([model, ray.put(replace(bare, counts=bare.counts[own])), *batches[own]])
+            ray.put([model, ray.put(share(own)), *batches[own]])
             for own in (slice(column, None, columns) for column in range(columns))
         ]
         self.workers = [[actor.remote(device) for _ in range(columns)] for _ in range(rows)]

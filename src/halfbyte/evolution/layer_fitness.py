@@ -57,7 +57,10 @@ class LayerEvolution:
         seed: int,
         progress: Tracker,
     ) -> None:
-        self._calibration, self._observer = calibration, Observer(calibration, seed, progress)
+        self._calibration, self._observer = (
+            calibration,
+            Observer(calibration, model.loss, seed, progress),
+        )
         if notes_of(quantized):
             start = self.start = read(quantized)
         else:

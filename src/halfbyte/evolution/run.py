@@ -46,6 +46,8 @@ class Run:
     ) -> None:
         self._layers, self._model, self._calibration = layers, model, calibration
         self._metric, self._settings, self._progress = metric, settings, progress
+        if settings.max_drop is not None and metric is None:
+            model.tasks.require_metric("--max-drop")
         self._guarded = bool(calibration.held_out)
         self._deciding = model.sample_set(calibration, calibration.judged, metric)
         self._sweep_steps = len(layers.pairs) * settings.seeding

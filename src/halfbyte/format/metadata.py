@@ -43,6 +43,7 @@ _PREPROCESSING = {
     "resize": _some(int),
     "crop": _some(int),
     "bgr": lambda value: value in (False, True),
+    "letterbox": lambda value: value in (False, True),
     "interpolation": lambda value: str(value).upper() in Resampling.__members__,
 }
 _SETTINGS = {
@@ -51,7 +52,13 @@ _SETTINGS = {
     "activations": _is_number,
     "scales": lambda value: value in ("channel", "tensor", "fixed-point"),
 }
-_DISTANCE = dict.fromkeys(("samples", "agreement", "kl", "snr_db"), _is_number)
+DISTANCES = ("samples", "agreement", "kl", "snr_db")
+
+
+def _is_metric(value: Any) -> bool:
+    """Accept the metric's name, the file's score and the float model's."""
+    named = isinstance(value, list) and len(value) == 3 and isinstance(value[0], str)
+    return named and all(map(_is_number, value[1:]))
 
 
 def _fits(value: Any, rules: Mapping[str, Callable[[Any], bool]], closed: bool = False) -> bool:
@@ -64,7 +71,11 @@ def _fits(value: Any, rules: Mapping[str, Callable[[Any], bool]], closed: bool =
 _NOTES = {
     "settings": lambda value: _fits(value, _SETTINGS),
     "preprocessing": lambda value: _fits(value, _PREPROCESSING, closed=True),
-    "distance": lambda value: _fits(value, _DISTANCE, closed=True) and "samples" in value,
+    "distance": lambda value: (
+        _fits(value, dict.fromkeys(DISTANCES, _is_number), closed=True) and "samples" in value
+    ),
+    "metric": _is_metric,
+    "task": _is_a(str),
     "float_bytes": _is_number,
     "real_samples": _is_number,
     "checked_on": _is_a(str),

@@ -10,6 +10,8 @@ import onnx_ir as ir
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert",
                    "SequenceErase", "SequenceMap")  # fmt: skip
+_REARRANGING = ("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Concat",
+                "Cast", "QuantizeLinear", "DequantizeLinear")  # fmt: skip
 
 
 def name_of(item: ir.Value | ir.Node | None) -> str:
@@ -81,6 +83,13 @@ def produced_by(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """Return the value's producer if it is one of these operators."""
     node = None if value is None else value.producer()
     return node if is_op(node, *op_types) else None
+
+
+def is_probability(value: ir.Value | None) -> bool:
+    """Say whether a value comes from a sigmoid."""
+    if node := produced_by(value, *_REARRANGING):
+        return all(map(is_probability, node.inputs[: None if node.op_type == "Concat" else 1]))
+    return produced_by(value, "Sigmoid") is not None
 
 
 def sole_consumer(value: ir.Value) -> ir.Node | None:

@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from halfbyte._support.errors import HalfbyteError, brief
 from halfbyte._support.telemetry import switch_off
 from halfbyte.onnxkit.batching import Feeds, Rows, batch_length, fill_batch, is_one_row, try_rows
+from halfbyte.onnxkit.nodes import is_probability
 from halfbyte.onnxkit.variation import before_selection, draws_at_random, seeded, selected_values
 
 switch_off()  # Again, now that it has loaded: its Windows builds ignore the variable.
@@ -132,6 +133,11 @@ class Runner:
         raise NotImplementedError
 
     @property
+    def sigmoids(self) -> Sequence[bool]:
+        """Which outputs are known to come from a sigmoid."""
+        return ()
+
+    @property
     def fixed_batch(self) -> int | None:
         return fixed_batch(self.inputs)
 
@@ -193,6 +199,10 @@ class Session(Runner):
         if not all(isinstance(output, np.ndarray) for output in outputs):
             raise HalfbyteError("an output is not a tensor; export the model without it")
         return [np.atleast_1d(output) for output in outputs]
+
+    @property
+    def sigmoids(self) -> Sequence[bool]:
+        return list(map(is_probability, ir.from_proto(self._model).graph.outputs))
 
     def timed(self, sample: Feeds) -> Callable[[], object]:
         """Return a call that runs the sample and does nothing else, to be timed."""

@@ -1,9 +1,9 @@
 """Write the file, and compare it in ONNX Runtime with the user's model and with the simulation."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ from halfbyte._support.progress import Tracker
 from halfbyte._support.timing import median_milliseconds
 from halfbyte.data.calibration import Calibration
 from halfbyte.format.floats import float_reasons
-from halfbyte.format.metadata import NOTES_KEY, encode_notes
+from halfbyte.format.metadata import DISTANCES, NOTES_KEY, encode_notes
 from halfbyte.format.pieces import cut
 from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
@@ -24,9 +24,12 @@ from halfbyte.onnxkit.nodes import after_clamp, name_of
 from halfbyte.onnxkit.runtime import Session
 from halfbyte.recipes.float_model import FloatModel
 from halfbyte.scoring.collapse import collapsed_output
-from halfbyte.scoring.evaluator import Compared, Evaluation, Scores
-from halfbyte.scoring.noise import decibels
+from halfbyte.scoring.evaluator import Compared, Drop, Evaluation, Evaluator, Scores
+from halfbyte.scoring.noise import Sums, decibels, sample_errors
+from halfbyte.scoring.sample_set import truth_of
 from halfbyte.simulate.simulation import Simulation
+from halfbyte.tasks import Tasks
+from halfbyte.tasks.task import Outputs
 
 _SIMULATED_SAMPLES = 8
 _VERDICT_SAMPLES = 32
@@ -35,12 +38,16 @@ _MOST_ROUNDS = 50
 
 
 class Checked(NamedTuple):
-    """The file, its latency and float's, why layers stay float, and any output that collapsed."""
+    """The file, its latency and float's, why layers stay float, and any output that collapsed.
+
+    With labels, it has a `drop`.
+    """
 
     content: bytes
     milliseconds: dict[str, float]
     left_float: dict[str, str]
     collapsed_at: str | None
+    drop: Drop | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class _Routes:
     """Three ways to compute the same `values`: the file, the user's model and the simulation."""
 
     values: list[ir.Value]
+    tasks: Tasks
     file: Run
     original: Run
     simulated: Quantization
@@ -60,8 +68,10 @@ def write_checked(
     progress: Tracker,
     checked_on: str,
     most: int | None = None,
+    labelled: bool = False,
 ) -> Checked:
-    """The file notes its distance from float, on up to `most` samples."""
+    """The file notes its distance from float, on up to `most` samples, and if they are `labelled`
+    its score."""
     written, indices, network = write(result), calibration.judged, model.network
     indices = indices[:: -(-len(indices) // (most or len(indices)))]
     try:
@@ -73,23 +83,46 @@ def write_checked(
         ) from error
     session = Session(written, network.threads)
     milliseconds = latencies(model.session, session, calibration.samples[indices[0]])
-    compared = _Routes(list(network.graph.outputs), session.run, model.original.run, result)
+    whole = _Routes([*network.graph.outputs], model.tasks, session.run, model.original.run, result)
+    compared = whole
     if network.steady_outputs() != network.outputs:
         compared = _before_selection(compared, model)
         checked_on = f"{checked_on}, before selection"
-    distance, collapsed = _verify(compared, network, calibration, indices, progress)
-    if collapsed is None:
+    batches = _outputs(whole, network, calibration, indices, labelled)
+    evaluator, scored = Evaluator(model.tasks, model.session.selected), None
+    if compared is whole or model.tasks.lead.measured:
+        scored = evaluator.evaluate(progress(batches, "Checking the file"))
+    held_out = scored
+    if held_out is None or compared is not whole:
+        batches = _outputs(compared, network, calibration, indices)
+        held_out = Evaluator(compared.tasks).evaluate(progress(batches, "Checking the file"))
+    if (collapsed := _collapsed(compared, held_out, network, calibration, indices)) is None:
         _check_simulation(compared, network, calibration, indices[:_SIMULATED_SAMPLES])
-    notes = result.notes | {
+    notes = {name: x for name, x in result.notes.items() if name not in ("task", "metric")} | {
         "preprocessing": calibration.preprocessing.to_json(),
         "checked_on": checked_on,
-        "distance": {k: round(v, 5) for k, v in asdict(distance).items() if v is not None},
         "collapsed": collapsed is not None,
+        **_noted(held_out.scores(), scored.scores() if scored else None, model.tasks),
     }
     next(e for e in written.metadata_props if e.key == NOTES_KEY).value = encode_notes(notes)
     left_float = float_reasons(result, {layer.name for layer in network.layers})
     place = collapsed and (collapsed.name if collapsed.is_graph_output() else "a last layer")
-    return Checked(written.SerializeToString(), milliseconds, left_float, place or None)
+    drop = scored.drop() if scored and scored.has_truth else None
+    return Checked(written.SerializeToString(), milliseconds, left_float, place or None, drop)
+
+
+def _noted(distance: Scores, scores: Scores | None, tasks: Tasks) -> dict[str, Any]:
+    """Return the notes on how the file scored. A guess at the task is not worth remembering."""
+    figures = {name: getattr(distance, name) for name in DISTANCES}
+    notes: dict[str, Any] = {
+        "distance": {k: round(x, 5) for k, x in figures.items() if x is not None}
+    }
+    if tasks.sure:
+        notes["task"] = tasks.names
+    if scores and scores.measure not in (None, "agreement"):
+        values = (float(f"{x:.5g}") for x in (scores.metric, scores.reference_metric))
+        notes["metric"] = [scores.measure, *values]
+    return notes
 
 
 def latencies(reference: Session, session: Session, sample: Feeds) -> dict[str, float]:
@@ -123,31 +156,52 @@ def _before_selection(whole: _Routes, model: FloatModel) -> _Routes:
         return both
 
     original = spliced(whole.original, cut(Quantization(network.model), inputs, names))
-    return _Routes([*map(network.value, names)], spliced(whole.file, piece), original, piece)
+    return _Routes(
+        [*map(network.value, names)],
+        model.tasks_at(names),
+        spliced(whole.file, piece),
+        original,
+        piece,
+    )
 
 
-def _verify(
+def _outputs(
     compared: _Routes,
     network: Network,
     calibration: Calibration,
     indices: list[int],
-    progress: Tracker,
-) -> tuple[Scores, ir.Value | None]:
-    """Return the file's distance from float, and a value that has collapsed."""
+    labelled: bool = False,
+) -> Iterator[Compared]:
+    done = 0
+    for feeds in calibration.batches(indices, network.batch):
+        own = indices[done : (done := done + sample_count(feeds, network.batch))]
+        truth = truth_of(calibration, own, compared.tasks) if labelled else None
+        yield compared.file(feeds), compared.original(feeds), len(own), truth
 
-    def outputs(chosen: Iterable[int]) -> Iterable[Compared]:
-        for feeds in calibration.batches(chosen, network.batch):
-            yield compared.file(feeds), compared.original(feeds), sample_count(feeds, network.batch)
 
-    origin = calibration.origins[indices[0]]
-    labelled = True if origin.label is not None else False if origin.regression else None
-    held_out = Evaluation.of(progress(outputs(indices), "Checking the file"))
-    collapsed = collapsed_output(compared.values, held_out, held_out, labelled)
+def _collapsed(
+    compared: _Routes,
+    held_out: Evaluation,
+    network: Network,
+    calibration: Calibration,
+    indices: list[int],
+) -> ir.Value | None:
+    collapsed = collapsed_output(compared.values, held_out, held_out)
     if collapsed is not None or not all(x.fractions for x in held_out.sums):  # A few may mislead.
         spare = sorted(set(calibration.fitted_originals) - set(indices))
-        wider = held_out.extended(outputs(spare[: max(_VERDICT_SAMPLES - len(indices), 0)]))
-        collapsed = collapsed_output(compared.values, held_out, wider, labelled)
-    return held_out.scores(), collapsed
+        spare = spare[: max(_VERDICT_SAMPLES - len(indices), 0)]
+        evaluator, batches = (
+            Evaluator(compared.tasks),
+            _outputs(compared, network, calibration, spare),
+        )
+        more = [evaluator.compare(*batch) for batch in batches]
+        wider = Evaluation(compared.tasks, [*held_out.batches, *more])
+        collapsed = collapsed_output(compared.values, held_out, wider)
+    return collapsed
+
+
+def _sums(got: Outputs, wanted: Outputs) -> list[Sums]:
+    return [Sums.of(a, b, sample_errors(a, b, 1)) for a, b in zip(got, wanted, strict=True)]
 
 
 def _check_simulation(
@@ -156,13 +210,13 @@ def _check_simulation(
     simulation, expected, mismatch = Simulation(compared.simulated, network.device), [], []
     # The simulation draws the same random numbers as the others only the first time.
     for feeds in network.batches(calibration, indices[:1] if network.is_random else indices):
-        count = sample_count(feeds, network.batch)
         simulated = [np.atleast_1d(output) for output in simulation.run(feeds)]
-        expected.append((simulated, compared.original(feeds), count))
-        mismatch.append((compared.file(feeds), simulated, count))
+        expected.append(_sums(simulated, compared.original(feeds)))
+        mismatch.append(_sums(compared.file(feeds), simulated))
     # One tie that falls the other way changes later roundings, so the two may differ by as much as
     # two independent draws of the rounding noise. Beyond that, the file is wrong.
-    for gap, usual in zip(Evaluation.of(mismatch).sums, Evaluation.of(expected).sums, strict=True):
+    totals = ([sum(own, Sums()) for own in zip(*x, strict=True)] for x in (mismatch, expected))
+    for gap, usual in zip(*totals, strict=True):
         if gap.sure_noise > 4 * usual.noise + 1e-4 * gap.size * gap.power:
             saturates = any(x.codes.max() > 64 for x in compared.simulated.layers.values())
             remedy = "drop --full-range, which needs VNNI" if saturates else "please report this"

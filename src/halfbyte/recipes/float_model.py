@@ -1,6 +1,7 @@
 """The user's model in its three forms, which are checked against each other before any work."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -8,11 +9,15 @@ import torch
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.calibration import Calibration
+from halfbyte.graph.executor import Executor, as_numpy
 from halfbyte.graph.network import Network
+from halfbyte.onnxkit.batching import Feeds, fill_batch
 from halfbyte.onnxkit.runtime import Runner, Session
+from halfbyte.scoring import evidence
 from halfbyte.scoring.noise import Sums, decibels, sample_errors
 from halfbyte.scoring.sample_set import SampleSet
 from halfbyte.scoring.user_metric import Metric
+from halfbyte.tasks import Tasks, recognise
 
 _CHECKED_SAMPLES = 4
 _SHORT_BATCHES = 8  # To one of the network's own.
@@ -26,7 +31,10 @@ Batches = Sequence[Sequence[np.ndarray]]
 
 class FloatModel:
     """`original` is the user's module or ONNX file, `session` its ONNX form in ONNX Runtime, and
-    `network` the tidied graph in torch. Raises unless all three compute the same."""
+    `network` the tidied graph in torch. Raises unless all three compute the same.
+
+    `tasks` says what its outputs mean. `task` names them, as `--task` does.
+    """
 
     def __init__(
         self,
@@ -35,8 +43,19 @@ class FloatModel:
         module: Runner | None,
         calibration: Calibration,
         device: torch.device,
+        task: str | None = None,
     ) -> None:
         self.session = session
+        # Labels tell most of a task, and may have come with --eval-data alone.
+        shown = calibration.fitted_originals[: evidence.SAMPLES]
+        origins = calibration.origins
+        if len(origins) > calibration.from_data and (
+            origins[-1].label is not None or calibration.targets([len(origins) - 1])
+        ):
+            shown = calibration.held_out[: evidence.SAMPLES]
+        self._shown = [calibration.samples[index] for index in shown]
+        labels = [origins[index] for index in shown], calibration.targets(shown)
+        self.tasks = evidence.tasks_of(session, self._shown, task, *labels)
         # Random draws agree only within ONNX Runtime.
         self.original = session if module is None or session.is_random else module
         network = self.network = Network(proto, calibration.samples[0], device)
@@ -58,6 +77,25 @@ class FloatModel:
                 "); export it at a newer opset, and please report this"
             )
 
+    @cached_property
+    def loss(self) -> Tasks:
+        """The tasks of the values that the fit serves."""
+        return self.tasks_at(self.network.steady_outputs(also_selected=True))
+
+    def tasks_at(self, values: Sequence[str]) -> Tasks:
+        """Return the tasks of the outputs, or of the layers that stand in for those after a
+        selection."""
+        network = self.network
+        if values == network.outputs:
+            return self.tasks
+        executor = Executor(network.model, network.device)
+
+        def run(feeds: Feeds) -> list[np.ndarray]:
+            filled = fill_batch(feeds, network.batch) if network.fixed_batch else feeds
+            return list(map(as_numpy, executor.run(network.tensors(filled), values).values()))
+
+        return recognise(evidence.evidence(run, self._shown, self.session.inputs[0]))
+
     def sample_set(
         self,
         calibration: Calibration,
@@ -68,7 +106,9 @@ class FloatModel:
         # Short batches spread evenly over threads and workers, and stay in one core's cache.
         fixed = self.network.fixed_batch
         size = fixed or -(-self.network.batch // _SHORT_BATCHES)
-        return SampleSet(calibration, indices, self.session, size, bool(fixed), metric, labelled)
+        return SampleSet(
+            calibration, indices, self.session, self.tasks, size, bool(fixed), metric, labelled
+        )
 
     def _gap(self, got: Batches, wanted: Batches, again: Batches) -> str | None:
         """Describe the first output that differs by more than rounding, or than it does `again`."""

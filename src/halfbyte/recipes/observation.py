@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
@@ -22,7 +22,7 @@ from halfbyte.methods.ranges import Summary, lifted
 from halfbyte.methods.sensitivity import coherent_energy
 from halfbyte.onnxkit.batching import sample_count
 from halfbyte.onnxkit.nodes import name_of, reads
-from halfbyte.tasks import recognise
+from halfbyte.tasks import Tasks
 
 _SUMMARY_ELEMENTS = 1 << 18
 _SUMMARY_POSITIONS = 1024
@@ -81,8 +81,13 @@ class Observations(ReadOnly):
 class Observer:
     """Runs float models on the fitted samples. Asked the same twice in a row, it runs once."""
 
-    def __init__(self, calibration: Calibration, seed: int, progress: Tracker) -> None:
-        self._calibration, self._seed, self._progress = calibration, seed, progress
+    def __init__(self, calibration: Calibration, loss: Tasks, seed: int, progress: Tracker) -> None:
+        self._calibration, self._loss, self._seed, self._progress = (
+            calibration,
+            loss,
+            seed,
+            progress,
+        )
         self._last: dict[object, Observations] = {}
 
     def observe(
@@ -115,7 +120,7 @@ class Observer:
                 inputs = {name: recorder.see(name, x) for name, x in network.tensors(feeds).items()}
                 outputs = executor.run(inputs, wanted, recorder.see)
                 if probing:
-                    recorder.probe(outputs.values())
+                    recorder.probe(self._loss, list(outputs.values()))
             seen += count
         return recorder.result(network)
 
@@ -216,14 +221,12 @@ class _Recorder:
         seen.extremes = torch.stack([least, most])
         seen.count += len(rows)
 
-    def probe(self, outputs: Iterable[Tensor]) -> None:
-        losses = []
-        for y in (y.float() for y in outputs if y.requires_grad and y.numel()):
-            noise = torch.randn(y.shape, generator=self._generator, dtype=y.dtype).to(y.device)
-            task = recognise([y.numpy(force=True)], len(y) if y.ndim else 1)
-            losses.append(task.probe(y, noise))
-        if losses:
-            torch.stack(losses).sum().backward()
+    def probe(self, loss: Tasks, outputs: Sequence[Tensor]) -> None:
+        def noise(y: Tensor) -> Tensor:
+            return torch.randn(y.shape, generator=self._generator, dtype=y.dtype).to(y.device)
+
+        if probes := [x for x in loss.probe(outputs, noise) if x.requires_grad]:
+            torch.stack(probes).sum().backward()
 
     def _add_gradient(self, name: str, gradient: Tensor) -> None:
         if watch := self._watched.get(name):

@@ -12,7 +12,8 @@ from halfbyte.data.preprocessing import Preprocessing, unknown_range
 from halfbyte.data.samples import Sample
 from halfbyte.data.sources import read_samples
 from halfbyte.onnxkit.runtime import Session
-from halfbyte.tasks.class_scores import ClassScores
+from halfbyte.tasks.classify import Classify
+from halfbyte.tasks.task import Evidence
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Many models are surer of pictures with more contrast than they were trained on, so beating the
@@ -64,7 +65,7 @@ def measure_convention(
             contrasts.append(np.mean(ImageStat.Stat(picture).stddev) / 255)
             for option in (usual, *rivals):
                 outputs = session.run(Sample([picture]).feeds(session.inputs, option))
-                task = ClassScores.recognise(outputs, 1)
+                task = Classify.recognise(Evidence(outputs, 1, named=True))
                 if task is None or task.classes not in _IMAGENET_CLASSES:
                     raise unknown_range()
                 scores[option].append(task.log_chances(outputs[0])[0])

@@ -16,23 +16,31 @@ import numpy as np
 
 from halfbyte._support.errors import HalfbyteError, brief
 from halfbyte._support.spill import FeedBuffer
+from halfbyte.data.targets import Boxes, Target
 
 Column = np.ndarray | list[np.ndarray]
 Outputs = Sequence[list[np.ndarray]]  # By sample.
-
-_FOLDS = 10
 
 
 class Truth:
     """What a metric may compare outputs with. Everything has one entry per sample.
 
-    `names` are image paths, or positions in the data. `labels` is None if the data has none.
+    `names` are image paths, or positions in the data. `labels` are class numbers, and None if the
+    data has none.
     """
 
     def __init__(self, source: "BoundMetric", rows: Sequence[int]) -> None:
         self._source, self._rows = source, rows
         self.names = [source.names[row] for row in rows]
         self.labels = None if source.labels is None else source.labels[list(rows)]
+
+    @cached_property
+    def targets(self) -> Column | list[Boxes] | None:
+        """Any other labels: an array, or a list of `Boxes` in the input's pixels."""
+        if (targets := self._source.targets) is None:
+            return None
+        values: list[Any] = [targets[row].value for row in self._rows]
+        return values if isinstance(values[0], Boxes) else columns([[x] for x in values])[0]
 
     @cached_property
     def inputs(self) -> list[Column]:
@@ -61,18 +69,7 @@ class BoundMetric:
     names: Sequence[str | int]
     labels: np.ndarray | None
     answers: Outputs
-
-    @cached_property
-    def reference_score(self) -> float:
-        return self.score(self.answers)
-
-    def standard_error(self, first: Outputs, second: Outputs) -> float:
-        """Return that of the difference in score, by leaving out one fold at a time (jackknife)."""
-        folds, gaps = min(_FOLDS, len(first)), []
-        for fold in range(folds):
-            kept = [row for row in range(len(first)) if row % folds != fold] or [0]
-            gaps.append(self.score(first, kept) - self.score(second, kept))
-        return float(np.std(gaps) * math.sqrt(folds - 1))
+    targets: Sequence[Target] | None = None
 
     def score(self, outputs: Outputs, rows: Sequence[int] | None = None) -> float:
         rows = range(len(outputs)) if rows is None else rows

@@ -1,69 +1,175 @@
-"""What a task provides. Scoring needs no torch, so `probe` uses only its tensors' methods."""
+"""What a task provides, and the evidence by which it is recognised."""
 
 from __future__ import annotations
 
-import math
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
+
+from halfbyte.data.targets import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Figures by name, with one entry for each sample. Beside a reference, "noise" is always there: the
-# squared error as a share of the output's variance, in the mean over outputs.
+# Figures by name, with one entry for each sample. Beside a reference, the `distance` is there.
 Columns = Mapping[str, np.ndarray]
+Outputs = Sequence[np.ndarray]
+# A target for each sample. A class number is an array of no axes.
+Truth = Sequence[Target]
+Array = Any  # From NumPy or from torch.
+
+
+def library(array: Array) -> Any:
+    """Return NumPy or torch. Scoring needs no torch, so it is never imported here."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def array_of(target: Target) -> np.ndarray:
+    """Return a target's numbers. Boxes give none."""
+    return target.value if isinstance(target.value, np.ndarray) else np.zeros(0)
+
+
+def sigmoid(x: Array) -> Array:
+    return 1 / (1 + library(x).exp(-x.clip(-60, 60)))
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The float model's `outputs` for a few `samples`, with their `truth` if there is any.
+
+    `pictures` is the input as [samples, channels, height, width], if it has that form. By output,
+    `sigmoids` says whether it comes from one, and `selected` whether it follows a selection such as
+    NMS. If the user has `named` the task, only the shapes need suit it.
+    """
+
+    outputs: Outputs
+    samples: int
+    pictures: np.ndarray | None = None
+    truth: Truth | None = None
+    sigmoids: Sequence[bool] = ()
+    selected: Sequence[bool] = ()
+    named: bool = False
+
+    def only(self, indices: Sequence[int]) -> Evidence:
+        flags = ([x[k] for k in indices if k < len(x)] for x in (self.sigmoids, self.selected))
+        outputs = [self.outputs[k] for k in indices]
+        return replace(self, outputs=outputs, sigmoids=next(flags), selected=next(flags))
+
+    @property
+    def output(self) -> np.ndarray | None:
+        """The one output, if it has a row of numbers for each sample."""
+        first, *others = self.outputs
+        usable = first.dtype.kind == "f" and len(first) == self.samples and first.size
+        return first if usable and not others and not any(self.selected) else None
+
+    @property
+    def vectors(self) -> np.ndarray | None:
+        """The one output as [samples, values], if it has no other axis longer than one."""
+        if (y := self.output) is None or max(y.shape[1:], default=1) != y[0].size:
+            return None
+        return y.reshape(len(y), -1).astype(np.float64)
+
+    @property
+    def targets(self) -> np.ndarray | None:
+        """The truth as [samples, values], if it is arrays of one size."""
+        values = [x.value for x in self.truth or () if isinstance(x.value, np.ndarray)]
+        return np.stack([x.ravel() for x in values]) if len({x.size for x in values}) == 1 else None
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """The truth, if it is a whole number for each sample."""
+        whole = (x := self.targets) is not None and x.dtype.kind in "iub" and x.shape[1] == 1
+        return x[:, 0] if whole and x is not None else None
 
 
 class Task(ABC):
-    """`distance` names the column that says how far a sample's result is from the reference's.
+    """What some of a model's outputs mean.
 
-    `metric` names the task's points without labels, and `labelled_metric` those with them.
-    `unit` says what the former count, if "points of `metric`" would not.
+    `metric` names its score against the float model's answers, and `labelled_metric` that with
+    labels. `units` says what a drop in either counts, where "points of …" would not. A task that is
+    not `sure` was the best guess, and one that is not `measured` has no metric of its own.
     """
 
-    distance: ClassVar[str]
-    metric: ClassVar[str]
-    labelled_metric: ClassVar[str | None] = None
-    unit: ClassVar[str | None] = None
+    name: ClassVar[str]
+    distance: ClassVar[str] = "loss"
+    units: ClassVar[Mapping[str, str]] = {}
+    metric: str
+    labelled_metric: str | None = None
     classes: int | None = None
+    sure: bool = True
+    measured: bool = True
 
     @classmethod
     @abstractmethod
-    def recognise(cls, outputs: Sequence[np.ndarray], samples: int) -> Self | None:
-        """Return the task, if these outputs for this many samples are of its kind."""
+    def recognise(cls, seen: Evidence) -> Self | None:
+        """Return the task, if all of these outputs together are of its kind."""
 
-    @abstractmethod
-    def probe(self, output: Tensor, noise: Tensor) -> Tensor:
-        """Return v·output, where v is white `noise` shaped so that its covariance is the curvature
-        of the task's loss. The gradient g of that has E[(g·δ)²] = 2·loss for a small change δ."""
+    def errors(self, got: Sequence[Array], wanted: Sequence[Array]) -> list[Array]:
+        """Return the differences, weighted so that the loss is half their sum of squares.
 
-    @abstractmethod
-    def points(self, columns: Columns, labels: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-        """Return each sample's points, and the reference's. Higher is better."""
+        `probe` and `losses` follow from these, so a task gives either this or both of those.
+        """
+        raise NotImplementedError
+
+    def probe(self, outputs: Sequence[Tensor], noise: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return a number whose gradient g has E[(g·δ)²] = 2·loss, for any small change δ.
+
+        `noise` draws white noise in the shape of a tensor.
+        """
+        errors = self.errors(outputs, [y.detach() for y in outputs])
+        return sum(((noise(x) * x).sum() for x in errors), outputs[0].new_zeros(()))
+
+    def losses(self, got: Outputs, wanted: Outputs, samples: int) -> np.ndarray:
+        """Return each sample's loss."""
+        parts = self.errors(*([y.astype(np.float32, copy=False) for y in x] for x in (got, wanted)))
+        return sum((np.square(x).reshape(samples, -1).sum(1) / 2 for x in parts), np.zeros(samples))
+
+    def takes(self, target: Target) -> bool:
+        """Say whether this is the kind of label that the task is scored on."""
+        return False
 
     def compare(
-        self, got: Sequence[np.ndarray], wanted: Sequence[np.ndarray] | None, samples: int
+        self, got: Outputs, wanted: Outputs | None, truth: Truth | None, samples: int
     ) -> Columns:
-        """Return what to keep of each sample, given the reference's outputs if there is one."""
+        """Return what to keep of each sample, given the reference's outputs, the truth or both."""
         return {}
 
-    def figures(self, columns: Columns, labels: np.ndarray | None) -> dict[str, float]:
-        """Return the task's fields of `Scores`."""
+    def points(self, columns: Columns) -> np.ndarray | None:
+        """Return each sample's share of `merit`, or None if that is no mean over samples."""
+        return columns.get("points")
+
+    def merit(self, columns: Columns) -> float:
+        """Return the figure whose fall is the drop. Higher is better."""
+        return float(np.mean(self.points(columns)))  # type: ignore[arg-type]
+
+    def score(self, columns: Columns) -> float:
+        """Return the metric as users know it."""
+        return self.merit(columns)
+
+    def figures(self, columns: Columns) -> dict[str, float]:
+        """Return any further fields of `Scores`."""
         return {}
 
-    def check_labels(self, columns: Columns, labels: np.ndarray) -> None:  # noqa: B027
-        """Raise if the model's answers show that the labels do not suit it."""
+    def check_labels(self, columns: Columns, source: str) -> None:  # noqa: B027
+        """Raise if the model's answers show that the labels in `source` do not suit it."""
 
     def least_error(self, samples: int) -> float:
         """Return the standard error in points that remains when no sample's points differ."""
         return 0.0
 
-    def harmful_share(self, columns: Columns, labelled: bool | None) -> float:
-        """Return the error's share of the variance, less any that the task is sure to ignore.
+    def has_collapsed(self, columns: Columns) -> bool | None:
+        """Say whether the answers are lost. None leaves that to the signal-to-noise ratio."""
+        return None
 
-        `labelled` is True if the data has class labels, and False if it has float targets.
-        """
-        return math.inf
+    def answers(self, outputs: Outputs, samples: int) -> Sequence[Any] | None:
+        """Return each sample's answer as people would look at it, if it has such a form."""
+        return None
+
+
+def objects(items: Sequence[Any]) -> np.ndarray:
+    """Return a column of anything."""
+    return np.fromiter(items, object, len(items))

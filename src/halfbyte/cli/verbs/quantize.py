@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from typing import Any
 
 import halfbyte
@@ -22,7 +23,10 @@ def quantize(model: Model, output: Output, json: Json = False, **options: Any) -
     prepare_for_long_work(options["device"])
     with progress_bars() as progress:
         result = halfbyte.quantize(model, progress=progress, **options)
-    show({**file.save(result), **result.notes, **result.findings}, _show, json)
+    distance = {name: x for name, x in asdict(result.distance).items() if x is not None}
+    show(
+        {**file.save(result), **result.notes, **result.findings, "distance": distance}, _show, json
+    )
     return int("report_error" in result.findings)
 
 
@@ -35,8 +39,11 @@ def _show(facts: Facts) -> None:
         f"{settings['method']}) in {facts['seconds']:.0f} s"
     )
     say(f"Size: {size(facts['float_bytes'])} -> {size(facts['bytes'])}, {change}")
+    say(f"Task: {facts['task']}")
     say(f"Against float on {distance['samples']} {facts['checked_on']}: {figures(distance)}")
-    if lost := facts.get("drop"):
+    if (lost := facts.get("drop")) and "max_drop" not in facts:
+        say(drop(lost))
+    elif lost:
         say(f"{drop(lost)}, with {len(facts['left_wide'])} layers left at 8 bits")
         if lost["points"] + lost["uncertainty"] > facts["max_drop"]:
             say("That interval reaches past --max-drop; more --eval-data would narrow it.")
