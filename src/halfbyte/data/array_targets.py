@@ -33,7 +33,7 @@ class BatchTargets:
     """
 
     def __init__(self, given: Any, rows: int | None, labelled: bool) -> None:
-        self._labelled, self._targets = labelled, _numeric(given)
+        self._labelled, self._targets = labelled, numeric(given)
         if holds_boxes(given):
             self._targets = _uncollated(given)
         elif lists_boxes(given):
@@ -64,7 +64,7 @@ class BatchTargets:
 
     def _boxes(self, given: Mapping[str, Any]) -> Boxes | None:
         """Read a target as torchvision's detectors take it."""
-        corners, classes, crowd = (_numeric(given.get(key)) for key in _BOX_KEYS)
+        corners, classes, crowd = (numeric(given.get(key)) for key in _BOX_KEYS)
         form = getattr(getattr(given["boxes"], "format", None), "name", "XYXY")
         if corners is not None and classes is not None and form == "XYXY":
             corners, classes = loaded(corners).astype(float), loaded(classes).ravel()
@@ -83,7 +83,7 @@ class BatchTargets:
         )
 
 
-def _numeric(given: Any) -> Any:
+def numeric(given: Any) -> Any:
     """Return an array of numbers, which may still be in its file. Names and ids give None."""
     if not (hasattr(given, "shape") or isinstance(given, Image.Image) or _is_plain(given)):
         return None

@@ -2,10 +2,12 @@
 
 import unicodedata
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.label_tables import read_table
+from halfbyte.data.pictures import picture_suffixes
 
 _LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv")
 
@@ -13,6 +15,14 @@ _LABEL_FILES = ("labels.txt", "labels.csv", "labels.tsv")
 def label_lists(folder: Path) -> list[Path]:
     """Return the files that the labels of a folder's images are read from."""
     return [path for path in sorted(folder.iterdir()) if path.name.lower() in _LABEL_FILES]
+
+
+def names_pictures(label_list: Path) -> bool:
+    """Say whether a list labels pictures. One that cannot be read may."""
+    with suppress(OSError):
+        content = label_list.read_bytes().lower()
+        return any(suffix.encode() in content for suffix in picture_suffixes())
+    return True
 
 
 def find_labels(folder: Path, images: list[Path]) -> tuple[list[int] | None, int | None]:

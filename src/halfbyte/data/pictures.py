@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -43,6 +44,17 @@ def holds_picture(path: Path) -> bool:
 
 def open_image(source: Path | Image.Image) -> Image.Image:
     """Return a new picture, upright and in 8-bit grey or RGB."""
+    return _upright(source, lambda image: _opaque(_in_eight_bits(image)))
+
+
+def open_stored(path: Path) -> Image.Image:
+    """Return a picture upright, with the values that it stores, such as palette indices."""
+    return _upright(path, Image.Image.copy)
+
+
+def _upright(
+    source: Path | Image.Image, decode: Callable[[Image.Image], Image.Image]
+) -> Image.Image:
     name = source if isinstance(source, Path) else getattr(source, "filename", "") or "in memory"
     try:
         # Pillow warns of large pictures, and refuses those of over 179 million pixels.
@@ -50,7 +62,7 @@ def open_image(source: Path | Image.Image) -> Image.Image:
             warnings.catch_warnings(action="ignore"),
             _opened(source) if isinstance(source, Path) else nullcontext(source) as image,
         ):
-            picture = _opaque(_in_eight_bits(image))
+            picture = decode(image)
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     except HalfbyteError as error:
         raise HalfbyteError(f"cannot use image {name}: {error}") from error

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from halfbyte._support.errors import HalfbyteError
-from halfbyte.data.array_targets import BatchTargets, holds_boxes, in_frame, unpaired
+from halfbyte.data.array_targets import BatchTargets, holds_boxes, in_frame, numeric, unpaired
 from halfbyte.data.arrays import as_array, loaded
 from halfbyte.data.frames import Frame
 from halfbyte.data.preprocessing import Preprocessing, image_layout, open_image
@@ -179,9 +179,8 @@ def _split(item: Any, inputs: Sequence[Input]) -> tuple[list[Any], Any]:
 
 def _class_numbers(labels: Any, count: int) -> Any:
     """Return `labels` as one whole number per sample, or None if they are something else."""
-    if not (hasattr(labels, "shape") or isinstance(labels, int)):
+    if (labels := numeric(labels)) is None:
         return None
-    labels = as_array(labels)
     labels = labels if labels.shape else np.reshape(labels, 1)
     return labels if labels.dtype.kind in "iu" and labels.shape in ((count,), (count, 1)) else None
 

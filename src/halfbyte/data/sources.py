@@ -14,8 +14,7 @@ import numpy as np
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.array_targets import lists_boxes
 from halfbyte.data.arrays import StoredArray, as_array, loaded, open_arrays
-from halfbyte.data.folders import find_images
-from halfbyte.data.labels import find_labels, label_lists
+from halfbyte.data.picture_sets import PictureSet, is_picture_set
 from halfbyte.data.pictures import is_image
 from halfbyte.data.samples import ArrayBatch, Sample, unpack
 from halfbyte.onnxkit.batching import Feeds
@@ -27,23 +26,25 @@ _PEEKED_ROWS = 64
 
 
 def check_path(path: Path) -> None:
-    if path.is_dir():
-        find_images(path)
-    elif not path.exists():
+    if not path.exists():
         raise HalfbyteError(f"{path} does not exist; check the path to the data")
+    if is_picture_set(path):
+        PictureSet(path)
     elif path.suffix.lower() not in _ARRAY_SUFFIXES and not is_image(path):
-        raise HalfbyteError(f"cannot use {path} as data; give a folder of images, a .npy or a .npz")
+        raise HalfbyteError(
+            f"cannot use {path} as data; give a folder of images, a .npy, a .npz or a COCO .json"
+        )
 
 
 def _opened(data: Any, stack: ExitStack) -> Any:
-    """Return an array file as arrays by name, one image as a list, and a folder as a Path."""
+    """Return an array file as arrays by name, one image as a list, and a folder as its set."""
     if isinstance(data, tuple) and len(data) == 2 and lists_boxes(data[1]):
         return list(zip(*data, strict=True)) if len(data[0]) == len(data[1]) else [data]
     if not isinstance(data, str | os.PathLike):
         return data
     path = Path(data)
-    if path.is_dir():
-        return path
+    if is_picture_set(path):
+        return PictureSet(path)
     check_path(path)
     return [path] if is_image(path) else open_arrays(path, stack)
 
@@ -71,12 +72,9 @@ def read_samples(
 
     with ExitStack() as stack:
         data = _opened(data, stack)
-        if isinstance(data, Path):
-            images = find_images(data)
-            labels, classes = find_labels(data, images) if labelled else (None, None)
-            samples = subset(
-                len(images), lambda i: [Sample([images[i]], labels[i] if labels else None, classes)]
-            )
+        if isinstance(data, PictureSet):
+            listed = data.samples(labelled)
+            samples = subset(len(listed), lambda i: [listed[i]])
         elif _is_one_batch(data, len(inputs)):
             batch = ArrayBatch(data, inputs, runner, whole_data=True, labelled=labelled)
             samples = subset(len(batch), lambda i: [batch[i]])
@@ -116,8 +114,8 @@ def peek(data: Any, inputs: int) -> tuple[list[Any], bool, Any]:
     """
     with ExitStack() as stack:
         source = _opened(data, stack)
-        if isinstance(source, Path):
-            return list(find_images(source)[:_PEEKED_ITEMS]), False, data
+        if isinstance(source, PictureSet):
+            return list(source.pictures[:_PEEKED_ITEMS]), False, data
         if _is_one_batch(source, inputs):
             if isinstance(source, Mapping):
                 return [{key: _first_rows(x) for key, x in source.items()}], True, data
@@ -145,7 +143,7 @@ def sample_files(data: Any) -> list[Path]:
     """Return the files that `data` names: itself, a folder's pictures and labels, or a list's."""
     if isinstance(data, str | os.PathLike):
         path = Path(data).absolute()
-        return [*find_images(path), *label_lists(path)] if path.is_dir() else [path]
+        return PictureSet(path).files() if is_picture_set(path) else [path]
     items = data if isinstance(data, list | tuple) else ()
     parts = (item[0] if isinstance(item, list | tuple) and item else item for item in items)
     return [Path(part).absolute() for part in parts if isinstance(part, str | os.PathLike)]
