@@ -14,6 +14,8 @@ from halfbyte.data.calibration import Sampling, gather
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import read_samples, sample_files
 from halfbyte.data.targets import IGNORED
+from halfbyte.graph.pytorch.examples import find_example
+from halfbyte.graph.pytorch.module import Module
 from halfbyte.onnxkit.runtime import Input, Session
 
 INPUTS = [Input("x", np.dtype("f4"), (None, 3, 20, 20))]
@@ -359,3 +361,15 @@ def test_a_calibration_keeps_targets_beyond_its_memory(monkeypatch, y):
 def test_made_up_pictures_have_the_letterboxs_size(data):
     kept = gathered(data, None, Preprocessing(0, 1, 16, letterbox=True), "H,W", top_up=True)
     assert [kept.samples[k]["x"].shape for k in kept.fitted] == [(1, 3, 16, 16)] * 10
+
+
+def test_a_module_is_exported_on_a_detection_loaders_images():
+    target = {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.int64)}
+    images, module = tuple(torch.from_numpy(X)), Module(torch.nn.Conv2d(3, 2, 1).eval())
+    for data in (
+        [(images, (target,) * 6)],
+        (images, (target,) * 6),
+        [{"image": images[0]} | target],
+    ):
+        (feed,) = find_example(module, data, Preprocessing())[0].feeds.values()
+        np.testing.assert_array_equal(feed[0], X[0])

@@ -43,7 +43,8 @@ def find_masks(images: Sequence[Path], layout: Layout) -> MaskFiles:
             roots.add(folder / "masks")
             paired |= inner
         beside |= _pairs(group, [x for x in group if x.stem.lower().endswith(_ENDING)])
-        twins = _pairs(*([x for x in group if _is_png(x) is png] for png in (False, True)))
+        pngs = list(filter(_is_png, group))
+        twins = _pairs([x for x in group if not _is_png(x)], pngs) if pngs else {}
         probed = spread([pair for pair in twins.items() if pair[0] not in beside], _PROBED_PAIRS)
         if 2 * sum(_is_mask_of(*pair) for pair in probed) > len(probed):
             beside |= {photo: twin for photo, twin in twins.items() if photo not in beside}
@@ -66,7 +67,7 @@ def _images_in(folder: Path, layout: Layout) -> list[Path]:
 
 def _pairs(pictures: Sequence[Path], masks: Sequence[Path]) -> dict[Path, Path]:
     """A mask has its picture's stem, perhaps with an ending. Of two, the PNG is taken."""
-    if not masks:
+    if not (pictures and masks):
         return {}
     ordered = sorted(masks, key=_is_png)
     stems = {x.stem.lower(): x for x in ordered} | {x.stem: x for x in ordered}

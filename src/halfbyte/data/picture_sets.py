@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -33,9 +33,13 @@ class PictureSet:
             self._masks = MaskFiles(list(self._listed), [], {})
             self.pictures = self._masks.pictures
             return
-        given = {self._absolute(image): image for image in find_images(path)}
-        self._masks = find_masks(list(given), self._layout)
-        self.pictures = [given[picture] for picture in self._masks.pictures]
+        images = find_images(path)
+        absolute = [self._absolute(x) for x in images] if self._root != path else images
+        self._masks = find_masks(absolute, self._layout)
+        masks = set(self._masks.masks)
+        self.pictures = [
+            x for x, y in zip(images, absolute, strict=True) if not masks or y not in masks
+        ]
 
     def files(self) -> list[Path]:
         """Return the pictures, and every file that their labels may be read from."""
@@ -44,19 +48,20 @@ class PictureSet:
         labels = (*label_lists(self._path), *self._text_files.values(), *self._json_files)
         return [*self.pictures, *self._masks.masks, *labels]
 
-    def samples(self, labelled: bool) -> list[Sample]:
+    def reader(self, labelled: bool) -> Callable[[int], Sample]:
+        """Return what gives the sample of each picture, by its place."""
         truths = self._annotations() if labelled else None
         labels, classes = None, None
         if labelled and self._listed is None and (truths is None or self._has_classes_too()):
             labels, classes = find_labels(self._path, self.pictures)
-        return [
-            Sample([x], labels[k] if labels else None, classes, truth=truths[k] if truths else None)
-            for k, x in enumerate(self.pictures)
-        ]
+        return lambda k: Sample(
+            [self.pictures[k]],
+            labels[k] if labels else None,
+            classes,
+            truth=truths[k] if truths else None,
+        )
 
     def _absolute(self, image: Path) -> Path:
-        if self._root == self._path:
-            return image
         return self._root.joinpath(*image.parts[len(self._path.parts) :])
 
     @cached_property

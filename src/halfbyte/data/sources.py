@@ -73,8 +73,8 @@ def read_samples(
     with ExitStack() as stack:
         data = _opened(data, stack)
         if isinstance(data, PictureSet):
-            listed = data.samples(labelled)
-            samples = subset(len(listed), lambda i: [listed[i]])
+            read = data.reader(labelled)
+            samples = subset(len(data.pictures), lambda i: [read(i)])
         elif _is_one_batch(data, len(inputs)):
             batch = ArrayBatch(data, inputs, runner, whole_data=True, labelled=labelled)
             samples = subset(len(batch), lambda i: [batch[i]])
