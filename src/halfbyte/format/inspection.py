@@ -1,5 +1,7 @@
-"""Describe a file's layers: bits, bytes, and which get integer kernels."""
+"""Describe a file: its layers' bits, bytes and kernels, and the names of its classes."""
 
+import ast
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,8 @@ from halfbyte.format.reader import read
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, Quantization
 from halfbyte.onnxkit.nodes import WEIGHTED, is_op, name_layers, name_of
 from halfbyte.onnxkit.runtime import integer_kernels
+
+_MOST_LETTERS, _LONGEST_NAME = 1 << 18, 60
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,15 @@ def _describe(node: ir.Node, records: Quantization, fused: set[str]) -> LayerInf
     input_bits = 32.0 if grid is None else float(np.mean(grid.bits))
     operator = {DENSE: "MatMul", TRANSPOSED: "ConvTranspose"}.get(node.op_type, node.op_type)
     return LayerInfo(name, operator, shape, bits, input_bits, size, name in fused)
+
+
+def class_names(proto: onnx.ModelProto) -> dict[int, str]:
+    """Return the `names` that Ultralytics stores, as a Python dict or list. Other text is none."""
+    text = next((entry.value for entry in proto.metadata_props if entry.key == "names"), "")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of stray backslashes.
+            names = ast.literal_eval(text) if len(text) <= _MOST_LETTERS else {}
+        pairs = enumerate(names) if isinstance(names, list) else dict(names).items()
+        return {int(number): str(name)[:_LONGEST_NAME] for number, name in pairs}
+    except (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError):
+        return {}
