@@ -40,7 +40,7 @@ def pages(residual, tmp_path_factory):
 def test_the_page_answers_in_order_and_fetches_nothing(pages):
     page = (pages / "evolve.html").read_text()
     titles = [title.split()[-1] for title in re.findall("<h2>(.*?)</h2>", page)]
-    assert titles == ["this?", "hurt?", "go?", "clipped?", "go?", "it"]
+    assert titles == ["this?", "worst?", "bytes?", "hurt?", "go?", "clipped?", "go?", "it"]
     assert f"{(pages / 'e.onnx').stat().st_size / 1e3:.1f} kB" in page and "points of top-1" in page
     assert "<pre>halfbyte evolve " in page and "http" not in page.replace("http-equiv", "")
     call = "halfbyte.sensitivity(model=<ModelProto>, data=<ndarray>, weights=3, report="
@@ -51,7 +51,7 @@ def test_the_page_answers_in_order_and_fetches_nothing(pages):
 def test_a_layers_name_stays_text(pages, verb):
     page = (pages / f"{verb}.html").read_text()
     assert "<script" not in page and HOSTILE in html.unescape(page)
-    chart = base64.b64decode(re.search('base64,([^"]*)', page)[1])
+    chart = base64.b64decode(re.search('xml;base64,([^"]*)', page)[1])
     assert HOSTILE in "".join(ElementTree.fromstring(chart).itertext())
 
 
@@ -66,7 +66,7 @@ def test_in_a_browser(pages):
     ]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
     assert "<title>halfbyte evolve</title>" in shown and "&lt;script&gt;" in shown
-    assert shown.count("<img") == 4
+    assert shown.count("<img") == 4 + 4  # Charts and samples.
 
 
 def test_a_report_changes_no_byte_and_overwrites_no_input(model_file):

@@ -10,22 +10,27 @@ import onnx
 import torch
 from torch import Tensor
 
+from halfbyte._support.errors import HalfbyteError
 from halfbyte._support.progress import Tracker
 from halfbyte.data.calibration import Calibration
-from halfbyte.format.inspection import inspection
+from halfbyte.format.inspection import class_names, inspection
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
+from halfbyte.format.sizes import byte_counts
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.nodes import name_of
 from halfbyte.onnxkit.runtime import Session
-from halfbyte.recipes.closing_check import latencies
 from halfbyte.recipes.float_model import FloatModel
 from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.ranking import ranked_layers
 from halfbyte.recipes.settings import Settings
+from halfbyte.report.verdict import verdict
+from halfbyte.report.worst import worst_samples
 from halfbyte.scoring.evaluator import Evaluation, LayerSensitivity
+from halfbyte.scoring.sample_set import SampleSet
 from halfbyte.scoring.user_metric import Metric
 from halfbyte.simulate.simulation import Simulation
+from halfbyte.tasks import unit
 
 _RANKED_SAMPLES = 16
 _HISTOGRAM_SAMPLES = 8
@@ -39,8 +44,10 @@ def sensitivity_section(
 ) -> dict[str, Any]:
     by_kl = reference.criterion == "KL"
     rows = [asdict(layer) | {"cost": layer.kl if by_kl else layer.drop} for layer in layers]
-    label = "KL from float" if by_kl else f"drop in points ({reference.criterion})"
+    label = "KL from float" if by_kl else f"drop: {unit(reference.measure)}"
     method = f"{method} and scored on {reference.samples} samples."
+    if not (by_kl or reference.has_truth):
+        method += " The order is by distance from float, which is steadier than the drop."
     return {"sensitivity": {"layers": rows, "criterion": label, "method": method}}
 
 
@@ -58,20 +65,10 @@ def model_sections(
     """`names` gives the float model's name for each quantized layer, where they differ."""
     network, indices, file = model.network, calibration.judged, inspection(proto := written())
     session = Session(proto, network.threads)
-    result = model.sample_set(calibration, indices, metric).evaluate(session)
-    kl, snr_db = result.closeness()
-    ship = {
-        "bytes": file.bytes,
-        "float_bytes": model.session.bytes,
-        "drop": result.drop(),
-        "score": result.score if result.has_truth else None,
-        "kl": kl,
-        "snr_db": snr_db,
-        "checked_on": checked_on,
-        "collapsed": file.notes.get("collapsed"),
-        "milliseconds": findings.get("milliseconds")
-        or latencies(model.session, session, calibration.samples[0]),
-    }
+    samples = _judged(model, calibration, metric)
+    result, times = samples.evaluate(session), findings.get("milliseconds")
+    ship = verdict(model, session, result, samples, calibration, times, progress)
+    ship |= {"checked_on": checked_on, "collapsed": file.notes.get("collapsed")}
     bits = {(names or {}).get(x.name, x.name): round(x.weight_bits) for x in file.layers}
     bits = {name: width for name, width in bits.items() if width <= 8}
     few = model.sample_set(calibration, indices[:_RANKED_SAMPLES], labelled=False)
@@ -80,11 +77,22 @@ def model_sections(
     batches = network.batches(calibration, indices[:_HISTOGRAM_SAMPLES])
     return sensitivity_section(ranked, few.reference, method) | {
         "ship": ship,
+        "worst": worst_samples(model, session, result, calibration, class_names(proto)),
+        "parts": byte_counts(proto),
         "layers": [asdict(layer) for layer in file.layers],
         "left_float": findings.get("left_float", {}),
         "clipping": _clipping(read(proto), batches, network.device) if file.notes else [],
         "evolution": findings if "history" in findings else None,
     }
+
+
+def _judged(model: FloatModel, calibration: Calibration, metric: Metric | None) -> SampleSet:
+    try:
+        return model.sample_set(calibration, calibration.judged, metric)
+    except HalfbyteError:  # The run itself has already refused such labels, or done without them.
+        if metric:
+            raise
+        return model.sample_set(calibration, calibration.judged, labelled=False)
 
 
 def _clipping(

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from halfbyte._support.text import printable
+from halfbyte._support.text import decimals, printable
 from halfbyte.report import charts
 from halfbyte.tasks import unit
 
@@ -22,5 +22,6 @@ def render(verb: str, command: str, sections: Mapping[str, Any]) -> bytes:
     )
     absent = dict.fromkeys(["ship", "layers", "evolution"])
     facts = {"verb": verb, "command": command, "version": version("halfbyte"), **absent, **sections}
-    page = environment.get_template("page.html").render(charts=charts, unit=unit, **facts)
+    helpers = {"charts": charts, "unit": unit, "decimals": decimals}
+    page = environment.get_template("page.html").render(**helpers, **facts)
     return page.encode(errors="replace")
