@@ -22,6 +22,7 @@ from halfbyte.recipes import METHODS
 from halfbyte.recipes.observation import Observer
 from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.settings import Settings
+from halfbyte.scoring.evidence import tasks_of
 
 
 def contents(part):
@@ -48,8 +49,9 @@ def test_no_stage_changes_an_earlier_plan(method):
     plans = [Plan.start(network, Settings(method=method, activations=4))]
     first = [contents(plans[0])]
     recipe = import_module(f"halfbyte.recipes.{method}")
+    loss = tasks_of(Session(model), [samples.samples[0]], "classify")
     with torch.no_grad():
-        for stage in recipe.stages(samples, Observer(samples, 0, untracked), untracked):
+        for stage in recipe.stages(samples, Observer(samples, loss, 0, untracked), untracked):
             plans.append(stage(plans[-1]))
             first.append(contents(plans[-1]))
     assert [*map(contents, plans)] == first and len(plans[-1].records) == 8

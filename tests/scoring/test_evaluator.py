@@ -5,7 +5,10 @@ import pytest
 from models import noise, parsed, stock_decibels, weights
 
 import halfbyte
-from halfbyte.scoring.evaluator import Evaluation
+from halfbyte.data.targets import Target
+from halfbyte.scoring.evaluator import Evaluator
+from halfbyte.tasks import recognise
+from halfbyte.tasks.task import Evidence
 
 
 def test_all_verbs_report_the_worst_output():
@@ -33,8 +36,10 @@ def test_the_interval_covers_the_true_drop_nineteen_times_in_twenty():
         labels = rng.integers(0, 3, 200)
         wanted, wrong = np.eye(3)[labels], rng.random(200) < 0.2
         got = np.where(wrong[:, None], np.roll(wanted, 1, 1), wanted)
-        batches = [([got[part]], [wanted[part]], 100) for part in (slice(100), slice(100, None))]
-        drop = Evaluation.of(batches, labels).drop()
+        truth = [Target(np.array(label), "") for label in labels]
+        halves = slice(100), slice(100, None)
+        batches = [([got[part]], [wanted[part]], 100, truth[part]) for part in halves]
+        drop = Evaluator(recognise(Evidence([wanted], 200))).evaluate(batches).drop()
         assert (drop["measure"], drop["points"]) == ("top-1", pytest.approx(100 * wrong.mean()))
         covered += abs(drop["points"] - 20) <= drop["uncertainty"]
     assert 0.92 < covered / 400 < 0.98

@@ -107,6 +107,8 @@ def environment_for(compiled: Any) -> dict[str, str]:
 
 def in_threads(function: Callable[..., None], count: int, threads: int, *arguments: Any) -> None:
     """Call `function(start, stop, *arguments)` on slices that together cover range(count)."""
+    if threads == 1:
+        return function(0, count, *arguments)
     edges = [count * part // threads for part in range(threads + 1)]
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda start, stop: function(start, stop, *arguments), edges, edges[1:]))

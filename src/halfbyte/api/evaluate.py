@@ -42,11 +42,7 @@ def evaluate(asked: Evaluate) -> Scores:
 
     def read(sample: Sample) -> tuple[Feeds, Origin, Target | None]:
         feeds = model.completed(sample.feeds(model.inputs, framing))
-        return (
-            feeds,
-            Origin(sample.name, sample.label, sample.classes, sample.regression),
-            sample.target(model.inputs, framing),
-        )
+        return (feeds, Origin.of(sample), sample.target(model.inputs, framing))
 
     stream = read_samples(data, model, limit=asked.samples, seed=asked.seed, labelled=True)
     first = next(stream)

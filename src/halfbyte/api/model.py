@@ -24,6 +24,7 @@ class Findings(Outcome, total=False):
 
     task: str
     milliseconds: dict[str, float]
+    wide: list[str]
     left_float: dict[str, str]
     drop: Drop
     max_drop: float

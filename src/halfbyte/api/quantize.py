@@ -1,9 +1,11 @@
 """The main job: a float model in, a checked low-bit ONNX file out."""
 
 import logging
+import math
 import os
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from halfbyte._support.errors import HalfbyteError
@@ -11,6 +13,7 @@ from halfbyte.api.model import CollapseError, Findings, QuantizedModel
 from halfbyte.api.opening import Opening
 from halfbyte.api.options import Quantize, takes
 from halfbyte.data.calibration import Calibration, Sampling
+from halfbyte.data.picture_sets import is_picture_set
 from halfbyte.format.records import Quantization
 from halfbyte.recipes.screening import without_wild_readings
 from halfbyte.scoring.sample_set import truth_of
@@ -34,7 +37,8 @@ def quantize(asked: Quantize) -> QuantizedModel:
     `data` is a folder of images, a .npy or .npz file, arrays, a DataLoader or any iterable; without
     it, synthetic images are used. The other arguments are the command's options, which
     docs/reference.md describes. Raises `HalfbyteError` on bad input, and `CollapseError` if the
-    result no longer resembles the float model.
+    result no longer resembles the float model. KeyboardInterrupt ends the search of `max_drop` with
+    the best model that has met it, if one has.
     """
     opening = Opening(asked, asked.model, asked.data, asked.eval_data)
     calibration, checked_on = _samples(asked, opening)
@@ -52,6 +56,7 @@ def quantize(asked: Quantize) -> QuantizedModel:
         )
         if checked.drop:
             findings.setdefault("drop", checked.drop)
+        findings["wide"] = list(result.wide)
         findings["task"] = model.tasks.described
         findings |= {"milliseconds": checked.milliseconds, "left_float": checked.left_float}
         quantized = QuantizedModel(checked.content, opening.files, findings)
@@ -74,9 +79,9 @@ def quantize(asked: Quantize) -> QuantizedModel:
 def _samples(asked: Quantize, opening: Opening) -> tuple[Calibration, str]:
     """Return the samples, and what to call those that the file is checked on."""
     auto = asked.method == "auto"
-    sampling = Sampling(asked.samples, top_up=auto, labelled=True)
+    sampling = Sampling(asked.samples, top_up=auto, labelled=asked.report is not None)
     if asked.max_drop is not None:
-        sampling = replace(sampling, held_out=_DROP_SAMPLES, share=_DROP_SHARE)
+        sampling = replace(sampling, held_out=_DROP_SAMPLES, share=_DROP_SHARE, labelled=True)
     calibration = opening.gather(sampling)
     calibration = without_wild_readings(calibration) if auto else calibration
     if not set(calibration.held_out) & set(calibration.fitted):
@@ -94,10 +99,12 @@ def _labels_fit(asked: Quantize, model: "FloatModel", calibration: Calibration) 
     """
     indices = calibration.judged[:_CHECKED_BESIDE_DROP]
     try:
-        labelled = truth_of(calibration, indices, model.tasks) is not None
-        return labelled and model.sample_set(calibration, indices).reference.has_truth
+        if truth_of(calibration, indices, model.tasks) is None:
+            return False
+        return math.isfinite(model.sample_set(calibration, indices).reference.score)
     except HalfbyteError as error:
-        in_files = any(isinstance(x, str | os.PathLike) for x in (asked.data, asked.eval_data))
+        data = asked.data if asked.eval_data is None else asked.eval_data
+        in_files = isinstance(data, str | os.PathLike) and is_picture_set(Path(data))
         if asked.max_drop is not None or (in_files and calibration.targets(indices[:1])):
             raise
         log.warning("Ignoring the labels: %s.", error)
@@ -120,8 +127,8 @@ def _fit(
     else:
         samples = model.sample_set(calibration, calibration.held_out, metric)
         order = partial(least_sensitive_first, plan, model, calibration, progress=progress)
-        result, drop, wide = within_drop(plan, make, order, samples, asked.max_drop)
-        findings = Findings(drop=drop, max_drop=asked.max_drop, left_wide=wide)
+        (result, drop, wide), stopped = within_drop(plan, make, order, samples, asked.max_drop)
+        findings = Findings(drop=drop, max_drop=asked.max_drop, left_wide=wide, stopped=stopped)
     settings = asked.noted() | ({"weights": round(result.mean_bits, 2)} if asked.max_size else {})
     notes = {"float_bytes": model.session.bytes, "real_samples": calibration.real}
     return replace(result, notes={"settings": settings, **notes}), findings

@@ -80,8 +80,12 @@ def checks(facts: Facts) -> None:
     reasons = facts.get("left_float", {})
     for reason in dict.fromkeys(reasons.values()):
         names = [name for name, own in reasons.items() if own == reason]
-        more = f" and {len(names) - 3} more (--json lists them)" if len(names) > 3 else ""
-        say(f"Float ({reason}): {', '.join(names[:3])}{more}")
+        say(f"Float ({reason}): {some(names)}")
+
+
+def some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more (--json lists them)" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
 
 
 def unit(measure: str) -> str:

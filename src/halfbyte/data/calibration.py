@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ class Sampling:
     """Up to `fitted` samples, and `held_out` more. Of too few, `share` of them are held out.
 
     With `top_up`, too few pictures are made up to the count with variations and synthetic ones.
+    Unless they must be `labelled`, labels are taken as far as they can be read.
     """
 
     fitted: int
@@ -48,7 +49,11 @@ class Origin(NamedTuple):
     name: str | int
     label: int | None
     classes: int | None
-    regression: bool
+    source: str
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Origin":
+        return cls(sample.name, sample.label, sample.classes, sample.source)
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,10 @@ def gather(
     """Take the samples to fit on, and hold others out unless `eval_data` gives those."""
     inputs, rng, budget = session.inputs, np.random.default_rng(seed), MemoryBudget(MEMORY_BUDGET)
     layout = image_layout(inputs[0]) if len(inputs) == 1 else None
-    count, labelled = wanted.fitted, wanted.labelled
+    count = wanted.fitted
+    read = partial(
+        read_samples, model=session, seed=seed, labelled=wanted.labelled, try_labels=True
+    )
     total = count + (wanted.held_out if eval_data is None else 0)
     stream: Iterator[Sample]
     pictures = True
@@ -134,7 +142,7 @@ def gather(
         log.warning("No --data: calibrating on %d synthetic images.", count)
         stream = (Sample([x]) for x in itertools.islice(dead_leaves(*size, rng), total))
     else:
-        stream = read_samples(data, session, limit=total, seed=seed, labelled=labelled)
+        stream = read(data, limit=total)
         first = next(stream)
         stream, pictures = itertools.chain([first], stream), first.picture is not None
 
@@ -146,7 +154,7 @@ def gather(
             samples.extend([session.completed(sample.feeds(inputs, framing))])
             if target := sample.target(inputs, framing):
                 targets[len(origins)] = target
-            origins.append(Origin(sample.name, sample.label, sample.classes, sample.regression))
+            origins.append(Origin.of(sample))
 
     framing = preprocessing if data is not None else preprocessing.unzoomed()
     keep(progress(stream, "Reading samples", total), framing)
@@ -160,7 +168,7 @@ def gather(
     else:
         limit = max(count, wanted.held_out)
         keep(
-            read_samples(eval_data, session, limit=limit, seed=seed, labelled=labelled),
+            read(eval_data, limit=limit),
             preprocessing,
         )
         held_out, fitted = list(range(len(order), len(samples))), order

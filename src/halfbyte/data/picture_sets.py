@@ -1,11 +1,13 @@
 """A folder of pictures or a COCO file, with whatever kind of labels it has."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from halfbyte._support.errors import HalfbyteError
 from halfbyte.data import coco, yolo
 from halfbyte.data.folders import find_images
 from halfbyte.data.labels import find_labels, label_lists, names_pictures
@@ -15,6 +17,8 @@ from halfbyte.data.masks import MaskSet
 from halfbyte.data.samples import Annotation, Sample
 
 _NO_CLASS = re.compile(r"(jpeg)?images|(train|val|valid|test)(ing|ation)?[\W\d_]*")
+
+log = logging.getLogger("halfbyte")
 
 
 def is_picture_set(path: Path) -> bool:
@@ -48,16 +52,23 @@ class PictureSet:
         labels = (*label_lists(self._path), *self._text_files.values(), *self._json_files)
         return [*self.pictures, *self._masks.masks, *labels]
 
-    def reader(self, labelled: bool) -> Callable[[int], Sample]:
+    def reader(self, labelled: bool, needed: bool = True) -> Callable[[int], Sample]:
         """Return what gives the sample of each picture, by its place."""
         truths = self._annotations() if labelled else None
         labels, classes = None, None
         if labelled and self._listed is None and (truths is None or self._has_classes_too()):
-            labels, classes = find_labels(self._path, self.pictures)
+            try:
+                labels, classes = find_labels(self._path, self.pictures)
+            except HalfbyteError as error:
+                if needed:
+                    raise
+                log.warning("Ignoring the labels: %s.", error)
+        source = str(next(iter(label_lists(self._path)), self._path)) if labels else ""
         return lambda k: Sample(
             [self.pictures[k]],
             labels[k] if labels else None,
             classes,
+            source=source,
             truth=truths[k] if truths else None,
         )
 

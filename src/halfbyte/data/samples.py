@@ -36,7 +36,7 @@ class Sample:
 
     If the label is a class folder's place in sorted order, it is right only for a model that has
     `classes` classes. `total` is the length of the stream, where that is known, and
-    `position` the sample's place in the data. A float target makes it a `regression`.
+    `position` the sample's place in the data. `source` says where the label is written.
     `truth` is any label that is not a class number, as it was given.
     """
 
@@ -45,7 +45,7 @@ class Sample:
     classes: int | None = None
     total: int | None = None
     position: int | None = None
-    regression: bool = False
+    source: str = "the data"
     truth: Boxes | np.ndarray | Annotation | None = None
 
     @property
@@ -192,11 +192,6 @@ def _targets(item: Any, labels: Any, count: int, inputs: Sequence[Input]) -> Any
     return labels
 
 
-def _is_float(labels: Any) -> bool:
-    known = isinstance(labels, float) or hasattr(labels, "shape")
-    return known and as_array(labels).dtype.kind == "f"
-
-
 class ArrayBatch:
     """The samples in an array, or in a tuple or dict of arrays. uint8 images are pictures.
 
@@ -218,7 +213,6 @@ class ArrayBatch:
         self._pixels = len(inputs) == 1 and first.dtype == np.uint8 and image_layout(inputs[0])
         self._group = self._rows_in_a_sample(model, whole_data, labels)
         self._labels = _class_numbers(labels, len(self))
-        self._regression = _is_float(labels)
         targets = _targets(item, labels, len(self), inputs)
         # Where rows are grouped, the targets may belong to the rows or to the groups.
         self._by_row = (self._group or 1) > 1 and getattr(targets, "shape", ())[:1] != (len(self),)
@@ -278,7 +272,7 @@ class ArrayBatch:
                 values = [Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)]
         label = None if self._labels is None else int(self._labels[index].item())
         truth = self._targets.take(rows if self._by_row else index)
-        return Sample(values, label, regression=self._regression, truth=truth)
+        return Sample(values, label, truth=truth)
 
 
 def is_unstacked(values: Any, labels: Any) -> bool:
@@ -303,7 +297,7 @@ def unpack(
         number = _class_numbers(labels, 1)
         label = None if number is None else int(number.item())
         truth = BatchTargets(_targets(item, labels, 1, inputs), None, labelled).take(0)
-        yield Sample(values[:1], label, regression=_is_float(labels), truth=truth)
+        yield Sample(values[:1], label, truth=truth)
     else:
         batch = ArrayBatch(item, inputs, model, labelled=labelled)
         yield from (batch[index] for index in range(len(batch)))

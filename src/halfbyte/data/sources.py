@@ -56,8 +56,10 @@ def read_samples(
     limit: int | None = None,
     seed: int = 0,
     labelled: bool = False,
+    try_labels: bool = False,
 ) -> Iterator[Sample]:
-    """Yield the samples of `data`. A folder's labels are read only if `labelled`.
+    """Yield the samples of `data`. A folder's labels are read only if `labelled`, or with
+    `try_labels`, which leaves out a list of classes that it cannot use.
 
     With a `limit`, folders, arrays and lists give a seeded random subset, since they are often
     sorted by class, and other iterables give their first samples. Given only a model's inputs,
@@ -73,7 +75,7 @@ def read_samples(
     with ExitStack() as stack:
         data = _opened(data, stack)
         if isinstance(data, PictureSet):
-            read = data.reader(labelled)
+            read = data.reader(labelled or try_labels, needed=labelled)
             samples = subset(len(data.pictures), lambda i: [read(i)])
         elif _is_one_batch(data, len(inputs)):
             batch = ArrayBatch(data, inputs, runner, whole_data=True, labelled=labelled)

@@ -87,7 +87,8 @@ class Quantization:
 
     `layers` is keyed by node name and replaces that node's weight and bias. `activations` is keyed
     by value name. `notes` is the file's metadata. `reasons` says by node name why a layer was left
-    to run in float, and is not stored.
+    to run in float, and `wide` names the activations that were left float for their cost. These two
+    are not stored.
     """
 
     model: ir.Model
@@ -95,6 +96,7 @@ class Quantization:
     activations: dict[str, ActivationGrid] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
+    wide: tuple[str, ...] = ()
 
     @property
     def mean_bits(self) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from halfbyte.format.records import LAYER_OPERATORS
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 from halfbyte.onnxkit.nodes import (
@@ -20,6 +21,7 @@ from halfbyte.onnxkit.nodes import (
     produced_by,
     reads,
     set_inputs,
+    sole_consumer,
 )
 
 _GATES = ("Sigmoid", "HardSigmoid")
@@ -98,6 +100,8 @@ def channel_groups(
         if layer := by_node.get(node):
             group_of[layer.input].consumers.append(layer)
             group_of[layer.output].producers.append(layer)
+        elif is_op(node, "Shape"):
+            continue
         elif _is_self_gate(node):
             group_of[operand(node, 0)].gates.append(node)
             fixed += node.outputs
@@ -127,15 +131,39 @@ def gate_reach(gate: ir.Node) -> tuple[float, float]:
 
 
 def useful_range(value: ir.Value) -> tuple[float, float]:
-    """Return the range outside which the value's readers cannot tell its size."""
+    """Return the range outside which the value's readers cannot tell its size.
+
+    The tails of a last sigmoid are the model's small probabilities, so all of them count.
+    """
     readers = value.consumers()
-    gates = [node for node in readers if is_op(node, *_GATES)]
+    gates = [node for node in readers if is_op(node, *_GATES) and not _is_last_sigmoid(node)]
     if len(gates) == 1 and not value.is_graph_output():
         if len(readers) == 1:
             return gate_reach(gates[0])
         if len(readers) == 2 and _is_self_gate(gates[0]):
             return gate_reach(gates[0])[0], math.inf
     return -math.inf, math.inf
+
+
+def negative_slope(value: ir.Value) -> float:
+    """Return how much of a negative value its reader passes on, as a leaky ReLU does."""
+    node = sole_consumer(value)
+    if node and is_op(node, "LeakyRelu"):
+        return abs(attribute(node, "alpha", 0.01))
+    slopes = constant(node.inputs[1]) if node and is_op(node, "PRelu") else None
+    return 1.0 if slopes is None else min(float(np.sqrt(np.square(slopes).mean())), 1)
+
+
+def _is_last_sigmoid(node: ir.Node) -> bool:
+    if not is_op(node, "Sigmoid") or _is_self_gate(node):
+        return False
+    later, seen = list(node.successors()), set()
+    while later:
+        if is_op(reader := later.pop(), *LAYER_OPERATORS):
+            return False
+        later += () if reader in seen else reader.successors()
+        seen.add(reader)
+    return True
 
 
 def rescale(network: Network, group: ChannelGroup, factors: np.ndarray) -> list[ir.Node]:

@@ -31,6 +31,9 @@ from halfbyte.onnxkit.variation import SELECTIONS, draws_at_random
 
 # Batches are as long as keeps their largest tensor within this, and so within the cache.
 _BATCH_BYTES = 28 << 20
+# A backward pass holds nearly all tensors at once. Large weights need more samples to pay for being
+# laid out at each call.
+_ALL_BYTES, _PER_WEIGHT = 256 << 20, 8
 _LONGEST_BATCH = 64
 
 
@@ -64,7 +67,10 @@ class Network:
         free = bool(rows) and self._free_batch(example, declared)
         self.fixed_batch = rows if rows > 1 and not free else None
         largest = 4 * max(map(math.prod, self.shapes.values())) // (rows or 1)
-        longest = max(1, min(_BATCH_BYTES // max(largest, 1), _LONGEST_BATCH))
+        total = 4 * sum(map(math.prod, self.shapes.values())) // (rows or 1)
+        room = max(_ALL_BYTES, _PER_WEIGHT * sum(layer.weight.nbytes for layer in self.layers))
+        fitting = min(_BATCH_BYTES // max(largest, 1), room // max(total, 1))
+        longest = max(1, min(fitting, _LONGEST_BATCH))
         self.batch = longest if free else self.fixed_batch or 1
 
     def _adopt(self, model: ir.Model) -> None:
@@ -143,13 +149,12 @@ class Network:
 
     def end_layers(self) -> set[str]:
         """Return the layers that have no layer before them, or none after them."""
-        inner = ancestors(layer.input for layer in self.layers)
         later = set(self._descendants([layer.output for layer in self.layers]))
-        return {
-            layer.name
-            for layer in self.layers
-            if layer.node not in inner or layer.node not in later
-        }
+        return self.last_layers() | {x.name for x in self.layers if x.node not in later}
+
+    def last_layers(self) -> set[str]:
+        inner = ancestors(layer.input for layer in self.layers)
+        return {layer.name for layer in self.layers if layer.node not in inner}
 
     def steady_outputs(self, also_selected: bool = False) -> list[str]:
         """Return the values to compare with float: the outputs that follow no selection, and in

@@ -60,7 +60,7 @@ class Quantizer:
         )
 
 
-def _selects(node: ir.Node) -> bool:
+def selects(node: ir.Node) -> bool:
     nearest = is_op(node, "Resize") and attribute(node, "mode", "nearest") == "nearest"
     return nearest or is_op(node, *_SELECTING)
 
@@ -110,7 +110,7 @@ def place_for_integer_kernels(
                 start(after_clamp(layer.output), feeds_layers=node in inner)
         elif node not in inner or node.outputs[0] in first:
             continue
-        elif _selects(node) and (head := first.get(operand(node, 0))) is not None:
+        elif selects(node) and (head := first.get(operand(node, 0))) is not None:
             outputs = [value for value in node.outputs if name_of(value) in network.shapes]
             first |= dict.fromkeys(outputs, head)
             members = (*found[head].members, *map(name_of, outputs))

@@ -15,6 +15,7 @@ from halfbyte.methods.scales import ScaleRule, at_least
 _MUTATIONS = 8_000_000
 _MUTATIONS_PER_WEIGHT = 8, 200
 WIDE_BLOCK = 1024
+_RARE_LOGIT, _MOST_GAIN = -1, 1.5
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,17 @@ class LayerFitness:
         """Evolve mutated codes back to a low error, on the same scales."""
         product = codes @ self._objective.hessian
         return self._with_bias(self._evolved(codes, scale, product, seed, None)[0], scale)
+
+    def unshrunk(self, fit: Fit, variance: Tensor) -> Fit:
+        """Scale the logits of rare events so that, on average, each is what it was in float.
+
+        Least squares gives a fit whose slope against the target is its covariance with it over the
+        target's `variance`. That is below 1, which lowers every score that matters.
+        """
+        covariance = fit.scale * (fit.codes * self._moments.cross).sum(2, True)
+        gain = (variance / covariance).nan_to_num(1).clamp(1, _MOST_GAIN)
+        rare = self._moments.target_mean[..., None] < _RARE_LOGIT
+        return self._with_bias(fit.codes, fit.scale * gain.where(rare, 1))
 
     def _costs(self, codes: Tensor, scale: Tensor, product: Tensor) -> Tensor:
         """Return each row's (w − ideal)·H·(w − ideal)ᵀ. `product` is codes·H."""

@@ -12,6 +12,7 @@ from halfbyte._support.jit import in_threads, kernel
 
 # Keeps an all-zero channel off 0/0, and the product of two scales a normal float32.
 MIN_SCALE = 2.0**-50
+_LARGE, _PER_THREAD = 1 << 16, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,59 @@ class Grid:
 
     def snap(self, values: Tensor) -> Tensor:
         """Return the nearest grid value of each value."""
+        if self._suits_kernels(values):
+            return _recoded(values, torch.float32, *self._numbers(), 0, self.scale.item())
         steps = self.steps(values)
         return steps * self.scale if steps.requires_grad else steps.mul_(self.scale)
+
+    def encode(self, values: Tensor) -> Tensor:
+        """Return each value's step as uint8, counted from the lowest."""
+        if self._suits_kernels(values):
+            return _recoded(values, torch.uint8, *self._numbers(), -float(self.low), 1)
+        return self.steps(values).sub_(self.low).to(torch.uint8)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        if self._suits_kernels(codes):
+            return _recoded(codes, torch.float32, 1, 0, 255, float(self.low), self.scale.item())
+        return codes.float().add_(self.low).mul_(self.scale)
+
+    def _suits_kernels(self, values: Tensor) -> bool:
+        """On large tensors, one pass through memory beats torch's four."""
+        tracked = torch.is_grad_enabled() and (values.requires_grad or self.scale.requires_grad)
+        scalar = self.scale.ndim == self.low.ndim == self.high.ndim == 0
+        plain = values.is_cpu and values.dtype in (torch.float32, torch.uint8)
+        return scalar and plain and values.numel() >= _LARGE and not tracked
+
+    def _numbers(self) -> tuple[float, float, float]:
+        return self.scale.item(), float(self.low), float(self.high)
+
+
+def _recoded(values: Tensor, dtype: torch.dtype, *numbers: float) -> Tensor:
+    """Return `_recode` of a tensor, in the same memory layout."""
+    order = sorted(range(values.ndim), key=lambda axis: -values.stride()[axis])
+    source = values.detach().permute(order).contiguous()
+    target = torch.empty_like(source, dtype=dtype)
+    threads = min(torch.get_num_threads(), -(-source.numel() // _PER_THREAD))
+    arrays = source.numpy().ravel(), target.numpy().ravel()
+    loop = kernel(_recode, f"{source.dtype}_{dtype}_{arrays[0].flags.writeable}")
+    in_threads(loop, source.numel(), threads, *arrays, *map(np.float32, numbers))
+    return target.permute(np.argsort(order).tolist())
+
+
+def _recode(
+    start: int,
+    stop: int,
+    source: np.ndarray,
+    target: np.ndarray,
+    scale: float,
+    low: float,
+    high: float,
+    shift: float,
+    factor: float,
+) -> None:
+    values, results = source[start:stop], target[start:stop]
+    for k in range(len(values)):
+        results[k] = (nearest_step(np.float32(values[k]) / scale, low, high) + shift) * factor
 
 
 def straight_through_round(values: Tensor) -> Tensor:

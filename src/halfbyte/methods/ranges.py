@@ -13,6 +13,7 @@ from halfbyte.methods.grid import Grid, squared_errors
 # Rounding errors are noise that later layers average out. Clipping errors all point one way.
 _CLIP_PENALTY = 1.5
 _CANDIDATES = 16
+_LEAST_WEIGHT = 1e-3
 
 
 def lifted(estimate: Tensor, partner: Tensor, share: float) -> Tensor:
@@ -31,7 +32,8 @@ class Summary:
 
     `values` is a sample, [channels, positions], of the `count` positions seen; `least` and `most`
     are exact. Noise of variance v in a channel costs `sensitivity` · v at the model's output.
-    `smoothness` is the correlation of neighbouring positions.
+    `smoothness` is the correlation of neighbouring positions. Unless it was `probed`, no gradient
+    reached it, and its sensitivity is 1. Its reader multiplies negative values by `slope`.
     """
 
     values: Tensor
@@ -40,6 +42,8 @@ class Summary:
     count: int
     sensitivity: Tensor
     smoothness: float = 0.0
+    probed: bool = False
+    slope: float = 1.0
 
     @classmethod
     def pooled(cls, parts: Sequence["Summary"]) -> "Summary":
@@ -51,6 +55,8 @@ class Summary:
             sum(part.count for part in parts),
             torch.stack([part.sensitivity for part in parts]).sum(0),
             parts[0].smoothness,
+            all(part.probed for part in parts),
+            max(part.slope for part in parts),
         )
 
     def shifted(self, shift: Tensor) -> "Summary":
@@ -73,12 +79,22 @@ class Summary:
 
     def costs(self, grids: Grid) -> Tensor:
         """Return the expected cost at the output of each of several grids."""
-        sampled = self.values.shape[1]
-        bulk = squared_errors(self.values, grids, clip_penalty=_CLIP_PENALTY) / sampled
+        sampled, extremes = self.values.shape[1], torch.stack([self.least, self.most], 1)
         # The extremes stand for the tail that lies between the sample and all that was seen.
-        extremes = torch.stack([self.least, self.most], 1)
-        tail = squared_errors(extremes, grids, clip_penalty=_CLIP_PENALTY)
+        bulk, tail = (
+            squared_errors(x, grids, self._importance(x), _CLIP_PENALTY)
+            for x in (self.values, extremes)
+        )
+        bulk /= sampled
         return self.sensitivity @ (bulk + tail / (sampled * self.count) ** 0.5)
+
+    def _importance(self, values: Tensor) -> Tensor | None:
+        """Share each channel's sensitivity out between its positive and negative values."""
+        if self.slope == 1:
+            return None
+        weight = max(self.slope**2, _LEAST_WEIGHT)
+        mean = 1 - (1 - weight) * (self.values < 0).float().mean(1, keepdim=True)
+        return (1 - (1 - weight) * (values < 0)) / mean
 
 
 def search_range(summary: Summary, bits: int) -> tuple[Grid, float]:

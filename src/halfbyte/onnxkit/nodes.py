@@ -111,6 +111,13 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return list(dict.fromkeys(found))
 
 
+def known_name(value: ir.Value) -> str:
+    """Return the value's name, or for one that halfbyte added, that of the user's before it."""
+    while name_of(value).startswith("_") and (node := value.producer()) and reads(node):
+        value = reads(node)[0]
+    return name_of(value)
+
+
 def ancestors(targets: Iterable[ir.Value], known: Collection[str] = ()) -> set[ir.Node]:
     """Return the nodes needed to compute `targets` from the values named in `known`."""
     needed: set[ir.Node] = set()

@@ -14,6 +14,7 @@ from halfbyte.recipes.stages.ranges import search_ranges
 from halfbyte.recipes.stages.twins import find_twins, tie_twins
 from halfbyte.recipes.stages.unexplored import spare_unexplored
 from halfbyte.recipes.stages.units import convert_first_inputs, convert_later_inputs
+from halfbyte.recipes.stages.widening import widen_costliest
 from halfbyte.recipes.stages.widths import allocate_activation_bits, allocate_weight_bits
 
 
@@ -31,6 +32,7 @@ def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> l
         convert_later_inputs,
         allocate_activation_bits,
         partial(search_ranges, real_samples=calibration.real),
+        widen_costliest,
         allocate_weight_bits,
-        partial(fit_layers, calibration=calibration, progress=progress),
+        partial(fit_layers, calibration=calibration, loss=observer.loss, progress=progress),
     ]

@@ -46,16 +46,8 @@ class FloatModel:
         task: str | None = None,
     ) -> None:
         self.session = session
-        # Labels tell most of a task, and may have come with --eval-data alone.
-        shown = calibration.fitted_originals[: evidence.SAMPLES]
-        origins = calibration.origins
-        if len(origins) > calibration.from_data and (
-            origins[-1].label is not None or calibration.targets([len(origins) - 1])
-        ):
-            shown = calibration.held_out[: evidence.SAMPLES]
-        self._shown = [calibration.samples[index] for index in shown]
-        labels = [origins[index] for index in shown], calibration.targets(shown)
-        self.tasks = evidence.tasks_of(session, self._shown, task, *labels)
+        self._shown, origins, targets = evidence.shown_samples(calibration)
+        self.tasks = evidence.tasks_of(session, self._shown, task, origins, targets)
         # Random draws agree only within ONNX Runtime.
         self.original = session if module is None or session.is_random else module
         network = self.network = Network(proto, calibration.samples[0], device)
@@ -103,11 +95,13 @@ class FloatModel:
         metric: Metric | None = None,
         labelled: bool = True,
     ) -> SampleSet:
+        """Samples that are not `labelled` serve only to rank by distance from float."""
+        tasks = self.tasks if labelled else self.tasks.by_loss()
         # Short batches spread evenly over threads and workers, and stay in one core's cache.
         fixed = self.network.fixed_batch
         size = fixed or -(-self.network.batch // _SHORT_BATCHES)
         return SampleSet(
-            calibration, indices, self.session, self.tasks, size, bool(fixed), metric, labelled
+            calibration, indices, self.session, tasks, size, bool(fixed), metric, labelled
         )
 
     def _gap(self, got: Batches, wanted: Batches, again: Batches) -> str | None:

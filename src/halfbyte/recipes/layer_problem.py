@@ -39,7 +39,7 @@ class LayerProblem:
 
     Its methods take `inputs`, which yields each batch of the layer's input: as codes if there is an
     `input_grid`. An `offset` by channel is added to every weight, and stays as it is. A `guarded`
-    layer is held near its trained weights.
+    layer is held near its trained weights. One that gives `scores` keeps their spread.
     """
 
     network: Network
@@ -56,10 +56,15 @@ class LayerProblem:
     sensitivity: Tensor | None
     offset: Tensor | None = None
     guarded: bool = False
+    scores: bool = False
 
     def fit(self, inputs: Iterable[Tensor], seed: int) -> QuantizedLayer:
         if fitness := self.fitness(inputs):
-            return self.record(fitness.fit(seed))
+            fit = fitness.fit(seed)
+            if self.scores and self.scales == "channel" and not self._unaligned:
+                rows = self._scaled(torch.cat([*map(self.network.tensor, self.targets.rows)]))
+                fit = fitness.unshrunk(fit, self._by_row(rows.var(0, correction=0)))
+            return self.record(fit)
         x, y = (torch.cat(side, 1) for side in zip(*self._blocks(inputs), strict=True))
         return self.record(fit_wide_layer(self._matrix(), x, y, self._rule(), self.guarded))
 

@@ -1,12 +1,12 @@
 """The one float pass over the samples. It keeps summaries and sampled rows, never whole tensors."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -21,21 +21,27 @@ from halfbyte.graph.network import Network
 from halfbyte.methods.ranges import Summary, lifted
 from halfbyte.methods.sensitivity import coherent_energy
 from halfbyte.onnxkit.batching import sample_count
-from halfbyte.onnxkit.nodes import name_of, reads
+from halfbyte.onnxkit.nodes import known_name, name_of
 from halfbyte.tasks import Tasks
 
 _SUMMARY_ELEMENTS = 1 << 18
 _SUMMARY_POSITIONS = 1024
 _PROBED_SAMPLES = 32
 _IDLE_SHARE = 0.1
+# A position is drawn by this power of its squared gradient, plus this share of the mean. Drawn
+# unevenly, more rows are needed to teach as much.
+_FAVOUR, _EVEN_SHARE, _MORE_ROWS = 0.75, 0.3, 3
+_MOST_OF_SHARE = 4  # Times its own share of the rows that one batch may get.
 
 
 @dataclass(frozen=True)
 class Watch:
-    """An activation to summarise: its channel axis, and the range outside which it is clamped."""
+    """An activation to summarise: its channel axis, the range outside which it is clamped, and the
+    `slope` that its negative values meet."""
 
     axis: int | None
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    slope: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -69,20 +75,21 @@ class Observations(ReadOnly):
     """`summaries` is keyed by value name, the others by layer name.
 
     `coherence` is how much more a smooth error in the output costs than white noise. The
-    `sensitivities` of output channels include it.
+    `sensitivities` of output channels include it. All sensitivities are sums over `probed` samples.
     """
 
     summaries: Mapping[str, Summary] = field(default_factory=dict)
     targets: Mapping[str, Targets] = field(default_factory=dict)
     sensitivities: Mapping[str, Tensor] = field(default_factory=dict)
     coherence: Mapping[str, float] = field(default_factory=dict)
+    probed: int = 0
 
 
 class Observer:
     """Runs float models on the fitted samples. Asked the same twice in a row, it runs once."""
 
     def __init__(self, calibration: Calibration, loss: Tasks, seed: int, progress: Tracker) -> None:
-        self._calibration, self._loss, self._seed, self._progress = (
+        self._calibration, self.loss, self._seed, self._progress = (
             calibration,
             loss,
             seed,
@@ -110,26 +117,28 @@ class Observer:
         self, network: Network, watched: Mapping[str, Watch], rows: Mapping[Layer, int]
     ) -> Observations:
         calibration, executor = self._calibration, Executor(network.model, network.device)
-        recorder, seen = _Recorder(calibration, self._seed, watched, rows), 0
+        local = any(part.task.local for part in self.loss.parts)
+        recorder, seen = _Recorder(calibration, self._seed, watched, rows, local), 0
         wanted = network.steady_outputs(also_selected=True)
         batches, total = network.batches(calibration), -(-len(calibration.fitted) // network.batch)
         for feeds in self._progress(batches, "Running the float model", total):
-            probing = bool(rows) and seen < _PROBED_SAMPLES
-            recorder.start_batch(count := sample_count(feeds, network.batch), probing)
+            measuring, count = seen < _PROBED_SAMPLES, sample_count(feeds, network.batch)
+            recorder.start_batch(count, bool(rows) and measuring)
+            probing = bool(rows) and (measuring or local)
             with torch.set_grad_enabled(probing):
                 inputs = {name: recorder.see(name, x) for name, x in network.tensors(feeds).items()}
                 outputs = executor.run(inputs, wanted, recorder.see)
                 if probing:
-                    recorder.probe(self._loss, list(outputs.values()))
+                    recorder.probe(self.loss, list(outputs.values()))
             seen += count
         return recorder.result(network)
 
 
-def _known_name(value: ir.Value) -> str:
-    """Return the value's name, or for one that halfbyte added, that of the user's before it."""
-    while name_of(value).startswith("_") and (node := value.producer()) and reads(node):
-        value = reads(node)[0]
-    return name_of(value)
+def _extremes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each column's least and greatest. Short rows are joined, to fill vectors."""
+    joined = math.gcd(len(rows), 64) if rows.is_contiguous() else 1
+    wide = rows.reshape(len(rows) // joined, -1)
+    return wide.amin(0).view(joined, -1).amin(0), wide.amax(0).view(joined, -1).amax(0)
 
 
 @dataclass
@@ -142,20 +151,23 @@ class _Statistics:
     smoothness: float = 0.0
     energy: Tensor | None = None
 
-    def summary(self, name: str, bounds: tuple[float, float]) -> Summary:
+    def summary(self, name: str, watch: Watch) -> Summary:
         if self.extremes is None:
             raise HalfbyteError(f"{name} is empty on every sample; give samples with more in them")
         if not self.extremes.isfinite().all():
             raise HalfbyteError(
                 f"the float model gives NaN or infinity at {name}; check the samples' range"
             )
-        least, most = self.extremes.clamp(*bounds)
-        values = torch.cat(self.samples).T.contiguous().clamp_(*bounds)
+        least, most = self.extremes.clamp(*watch.bounds)
+        values = torch.cat(self.samples).T.contiguous().clamp_(*watch.bounds)
         self.samples.clear()
         sensitivity = torch.ones_like(least)
-        if self.energy is not None and 0 < self.energy.sum() < math.inf:
+        probed = self.energy is not None and bool(0 < self.energy.sum() < math.inf)
+        if probed and self.energy is not None:
             sensitivity = lifted(self.energy, (most - least).square(), _IDLE_SHARE)
-        return Summary(values, least, most, self.count, sensitivity, self.smoothness)
+        return Summary(
+            values, least, most, self.count, sensitivity, self.smoothness, probed, watch.slope
+        )
 
 
 class _Recorder:
@@ -165,40 +177,65 @@ class _Recorder:
         seed: int,
         watched: Mapping[str, Watch],
         rows: Mapping[Layer, int],
+        local: bool,
     ) -> None:
-        self._watched, self._rows = watched, rows
+        self._watched, self._rows, self._local = watched, rows, local
+        self._mean_weights: dict[str, list[float]] = defaultdict(list)
         self._layers = {name_of(layer.output): layer for layer in rows}
         self._total, budget = len(calibration.fitted), calibration.budget
         self._generator = torch.Generator().manual_seed(seed)
         self._targets = {
             layer.name: Targets(SpillBuffer(budget), SpillBuffer(budget)) for layer in rows
         }
+        self._probed = 0
         self._outputs: dict[str, Tensor] = {}
         self._seen: dict[str, _Statistics] = defaultdict(_Statistics)
         # By layer and batch: the output's squared gradient, its variance, and `coherent_energy`.
         self._probes: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
 
-    def start_batch(self, length: int, probing: bool) -> None:
-        self._share, self._probing = length / self._total, probing
+    def start_batch(self, length: int, measuring: bool) -> None:
+        self._share, self._measuring = length / self._total, measuring
+        self._probed += length * measuring
 
     def see(self, name: str, tensor: Tensor) -> Tensor:
         if name not in self._watched and name not in self._layers:
             return tensor
-        value = tensor.detach()
+        value, layer = tensor.detach(), self._layers.get(name)
         if name in self._watched:
             self._summarise(self._seen[name], as_rows(value, self._watched[name].axis))
-        if layer := self._layers.get(name):
-            rows = as_rows(value, layer.axis)
-            positions = self._pick(rows, self._rows[layer])
-            targets = self._targets[layer.name]
-            targets.positions.append(positions.numpy(force=True))
-            targets.rows.append(rows.index_select(0, positions).numpy(force=True))
-            targets.whole.add(tuple(value.shape[2:]) if len(positions) == len(rows) else None)
-        if self._probing and value.numel():
+        if layer and not (self._local and value.numel()):
+            self._keep_rows(layer, value)
+        if (self._measuring or (layer and self._local)) and value.numel():
             tensor.requires_grad_().register_hook(partial(self._add_gradient, name))
             if layer:  # Kept here, since a hook would hold it until the next batch has run.
                 self._outputs[name] = value
         return tensor
+
+    def _keep_rows(self, layer: Layer, value: Tensor, energy: Tensor | None = None) -> None:
+        """With the gradient's `energy` by position, favour those on which the loss lies."""
+        rows, targets = as_rows(value, layer.axis), self._targets[layer.name]
+        favoured = energy is not None and 0 < energy.sum() < math.inf
+        if favoured and energy is not None:
+            positions = self._favoured(layer, energy.double().cpu() ** _FAVOUR).to(rows.device)
+        else:
+            positions = self._pick(rows, self._rows[layer])
+        targets.positions.append(positions.numpy(force=True))
+        targets.rows.append(rows.index_select(0, positions).numpy(force=True))
+        whole = len(positions) == len(rows) and not favoured
+        targets.whole.add(tuple(value.shape[2:]) if whole else None)
+
+    def _favoured(self, layer: Layer, weights: Tensor) -> Tensor:
+        """Choose positions by their weights, some more than once. A batch with more weight than
+        those before it gets more of them."""
+        (means := self._mean_weights[layer.name]).append(float(weights.mean()))
+        ends = (weights / statistics.fmean(means) + _EVEN_SHARE).cumsum(0)
+        share = min(float(ends[-1]) / len(ends) / (1 + _EVEN_SHARE), _MOST_OF_SHARE)
+        even = min(_MORE_ROWS * self._rows[layer] * self._share, len(ends))
+        count = math.ceil(even * share)
+        places = torch.arange(count) + torch.rand(
+            count, generator=self._generator, dtype=ends.dtype
+        )
+        return torch.searchsorted(ends, places / count * ends[-1]).clamp(max=len(ends) - 1)
 
     def _pick(self, rows: Tensor, wanted: int) -> Tensor:
         """Choose this batch's share of `wanted` positions, one from each equal stretch."""
@@ -212,7 +249,7 @@ class _Recorder:
             return
         wanted = max(_SUMMARY_ELEMENTS // rows.shape[1], _SUMMARY_POSITIONS)
         seen.samples.append(rows.index_select(0, self._pick(rows, wanted)))
-        least, most = rows.amin(0), rows.amax(0)
+        least, most = _extremes(rows)
         if seen.extremes is not None:
             least, most = least.minimum(seen.extremes[0]), most.maximum(seen.extremes[1])
         elif len(head := rows[: 1 << 14]) > 1:
@@ -227,21 +264,29 @@ class _Recorder:
 
         if probes := [x for x in loss.probe(outputs, noise) if x.requires_grad]:
             torch.stack(probes).sum().backward()
+        for name, value in self._outputs.items() if self._local else ():  # No gradient came.
+            self._keep_rows(self._layers[name], value)
+        self._outputs.clear()
 
     def _add_gradient(self, name: str, gradient: Tensor) -> None:
-        if watch := self._watched.get(name):
+        if self._measuring and (watch := self._watched.get(name)):
             seen, energy = self._seen[name], as_rows(gradient, watch.axis).square().sum(0)
             seen.energy = energy if seen.energy is None else energy + seen.energy
         if layer := self._layers.get(name):
-            value = self._outputs.pop(name)
+            value, probes = self._outputs.pop(name), self._probes[layer.name]
             shape = len(value), -1, layer.channels
             g, y = (x.movedim(layer.axis, -1).reshape(shape) for x in (gradient, value))
-            probe = g.square().sum((0, 1)), y.var((0, 1), correction=0), coherent_energy(g, y)
-            self._probes[layer.name].append(probe)
+            squares = g.square()
+            if self._measuring or not probes:
+                probes.append(
+                    (squares.sum((0, 1)), y.var((0, 1), correction=0), coherent_energy(g, y))
+                )
+            if self._local:  # A channel's error goes with its variance.
+                self._keep_rows(layer, value, (squares @ probes[-1][1]).ravel())
 
     def result(self, network: Network) -> Observations:
         summaries = {
-            name: seen.summary(_known_name(network.value(name)), self._watched[name].bounds)
+            name: seen.summary(known_name(network.value(name)), self._watched[name])
             for name, seen in self._seen.items()
         }
         sensitivities, coherence = {}, {}
@@ -251,4 +296,4 @@ class _Recorder:
             coherence[name] = float((smooth / white).nan_to_num(1).clamp(1, 100))
             if 0 < energy.sum() < math.inf:
                 sensitivities[name] = lifted(energy, variance, _IDLE_SHARE) * coherence[name]
-        return Observations(summaries, self._targets, sensitivities, coherence)
+        return Observations(summaries, self._targets, sensitivities, coherence, self._probed)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from typing import Any
 
 from torch import Tensor
 
@@ -29,6 +30,8 @@ class Plan(ReadOnly):
     settings: Settings
     widths: Mapping[str, Width]  # Of each layer that is to be quantized.
     quantizers: tuple[Quantizer, ...] = ()
+    slack: float = 0.05  # The share of latency that wider activations may add.
+    wide: tuple[str, ...] = ()  # The activations that it went on.
     twins: tuple[tuple[str, ...], ...] = ()  # Layers in sets that get one record, in fitting order.
     observed: Observations = field(default_factory=Observations)
     rounded: frozenset[str] = frozenset()  # These get their nearest codes, and keep their bias.
@@ -58,7 +61,7 @@ class Plan(ReadOnly):
 
     def quantization(self) -> Quantization:
         records, grids, reasons = dict(self.records), dict(self.grids), dict(self.reasons)
-        return Quantization(self.network.model, records, grids, reasons=reasons)
+        return Quantization(self.network.model, records, grids, reasons=reasons, wide=self.wide)
 
     @property
     def layers(self) -> list[Layer]:
@@ -83,7 +86,9 @@ class Plan(ReadOnly):
 
     def with_observed(self, **changes: Mapping[str, object]) -> "Plan":
         """Return the plan with these entries added to its observations."""
-        fields = {name: {**getattr(self.observed, name), **new} for name, new in changes.items()}
+        fields: dict[str, Any] = {
+            name: {**getattr(self.observed, name), **new} for name, new in changes.items()
+        }
         return replace(self, observed=replace(self.observed, **fields))
 
     def with_grids(self, grid: Callable[[Quantizer], ActivationGrid]) -> "Plan":

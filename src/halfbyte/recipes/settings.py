@@ -73,6 +73,12 @@ class Settings(Grids):
         if self.max_size is not None and not (self.method == "auto" and self.allocation):
             raise HalfbyteError("--max-size allocates bits; drop --method and --no-allocation")
 
+    @property
+    def may_widen(self) -> bool:
+        """Fewer bits, or one scale a layer, are asked for where there are only integer kernels."""
+        usual = self.method == "auto" and self.activations == 8 and self.scales == "channel"
+        return usual and self.allocation
+
     def noted(self) -> dict[str, int | str]:
         """Return what a file's metadata says of its settings."""
         shared = {} if self.scales == "channel" else {"scales": self.scales}

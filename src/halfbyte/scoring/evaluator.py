@@ -227,7 +227,8 @@ class Evaluation:
         if self._metric or (lead.task.measured and (self.sums or lead.has_truth)):
             found["metric"], names["measure"] = self.score, self.measure
             found |= {"reference_metric": self.reference_score} if self.reference else {}
-        return Scores(self.samples, **names | {name: float(x) for name, x in found.items()})
+        names |= {name: float(x) for name, x in found.items()}
+        return Scores(self.samples, **names)
 
     def closeness(self) -> tuple[float | None, float | None]:
         """Return the distance from float as KL where the task has one, or else in decibels."""

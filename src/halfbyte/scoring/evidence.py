@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from halfbyte.data.calibration import Origin
+from halfbyte._support.errors import HalfbyteError
+from halfbyte.data.calibration import Calibration, Origin
 from halfbyte.data.preprocessing import image_layout
 from halfbyte.data.targets import Target
 from halfbyte.onnxkit.batching import Feeds, Run
@@ -65,7 +67,19 @@ def tasks_of(
     return recognise(replace(seen, truth=truth, **facts), names)
 
 
+def shown_samples(calibration: Calibration) -> tuple[list[Feeds], list[Origin], Truth | None]:
+    """Return some samples to recognise a task on. Labels tell most, and may have come with
+    `--eval-data` alone."""
+    for indices in (calibration.held_out[:SAMPLES], calibration.fitted_originals[:SAMPLES]):
+        origins, targets = [calibration.origins[index] for index in indices], None
+        with suppress(HalfbyteError):  # Only some have one, which matters only when scoring.
+            targets = calibration.targets(indices)
+        if len(calibration.origins) > calibration.from_data and (targets or class_targets(origins)):
+            break
+    return [calibration.samples[index] for index in indices], origins, targets
+
+
 def class_targets(origins: Sequence[Origin]) -> Truth | None:
     if not origins or any(x.label is None for x in origins):
         return None
-    return [Target(np.array(x.label), "the data") for x in origins]
+    return [Target(np.array(x.label), x.source) for x in origins]

@@ -12,6 +12,7 @@ _MOST_PAIRS = 1 << 22
 _MASK = -1e9  # Models rule a score out with −inf, or with a number such as this.
 _FAR = 1e30  # Stands for an error that is NaN or infinite.
 _QUIET = 0.1
+_GLANCE = 1024
 # Whole numbers, such as flags, change by a step wherever the float value lay near a threshold.
 _CHANCE_STEPS = 3
 
@@ -20,11 +21,17 @@ def _unmasked(output: np.ndarray) -> np.ndarray:
     return np.isfinite(output) & (output > np.float32(_MASK))
 
 
+def _is_plain(output: np.ndarray) -> bool:
+    """Say whether nothing is masked, infinite or NaN, as in most outputs."""
+    return bool(output.size and _MASK < float(output.min()) <= float(output.max()) < -_MASK)
+
+
 @dataclass(frozen=True)
 class Sums:
     """Sums over the values of one of the reference's outputs, and another model's squared error.
 
-    `fractions` counts the values that are not whole, and `loud` those over 0.1 in either model.
+    `fractions` counts the batches with a value that is not whole, and `loud` those with one over
+    0.1 in either model.
     """
 
     size: float = 0
@@ -38,10 +45,12 @@ class Sums:
     def of(cls, got: np.ndarray, wanted: np.ndarray, errors: np.ndarray) -> "Sums":
         if wanted.dtype.kind not in "biuf":
             return cls()
-        exact = wanted[_unmasked(wanted)].astype(np.float64)
-        loud = np.count_nonzero(got > _QUIET) + np.count_nonzero(wanted > _QUIET)
-        total, energy, noise = map(float, (exact.sum(), np.square(exact).sum(), errors.sum()))
-        fractions = np.count_nonzero(exact != exact.round())
+        exact = (wanted.ravel() if _is_plain(wanted) else wanted[_unmasked(wanted)]).astype(float)
+        loud = any(np.fmax.reduce(x, None, initial=0) > _QUIET for x in (got, wanted))
+        total, energy, noise = map(
+            float, (exact.sum(), np.einsum("i,i", exact, exact), errors.sum())
+        )
+        fractions = any((x != x.round()).any() for x in (exact[:_GLANCE], exact))
         return cls(exact.size, total, energy, noise, int(fractions), int(loud))
 
     def __add__(self, other: "Sums") -> "Sums":
@@ -73,6 +82,10 @@ def sample_errors(
     """
     if wanted.dtype.kind not in "biuf":
         return np.zeros(samples)
+    plain = got.shape == wanted.shape and got.dtype == wanted.dtype == np.float32
+    if plain and len(got) == samples and _is_plain(got) and _is_plain(wanted):
+        change = (got - wanted).reshape(samples, -1)
+        return np.square(change, out=change).sum(1, np.float64)
     got, wanted = (x.astype(np.float64) for x in (got, wanted))
     if got.shape == wanted.shape and (len(got) == samples or not selected):
         with np.errstate(invalid="ignore", over="ignore"):

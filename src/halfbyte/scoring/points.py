@@ -76,7 +76,7 @@ class TaskPoints(Points):
         ours, theirs = (self.task.points(x.columns) for x in (self, other))
         pooled = ours is None or theirs is None
         error = super().standard_error(other) if pooled else error_of_mean(ours - theirs)  # type: ignore[operator]
-        return math.hypot(error, self.task.least_error(self.samples))
+        return math.hypot(error, self.task.least_error(self.columns, other.merit - self.merit))
 
 
 def error_of_mean(values: np.ndarray) -> float:

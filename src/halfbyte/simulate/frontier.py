@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from halfbyte._support.spill import MemoryBudget, SpillBuffer
@@ -48,11 +47,11 @@ class Frontier:
 
     def _encode(self, name: str, tensor: Tensor) -> np.ndarray:
         if grid := self.simulation.grid(name, tensor):
-            tensor = grid.steps(tensor).sub_(grid.low).to(torch.uint8)
+            tensor = grid.encode(tensor)
         return as_numpy(tensor)
 
     def _decode(self, name: str, array: np.ndarray) -> Tensor:
         tensor = as_tensor(array, self.simulation.device)
         if grid := self.simulation.grid(name, tensor):
-            return tensor.float().add_(grid.low).mul_(grid.scale)
+            return grid.decode(tensor)
         return tensor

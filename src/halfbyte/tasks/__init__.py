@@ -17,7 +17,7 @@ from halfbyte.tasks.multi_label import MultiLabel
 from halfbyte.tasks.regress import Regress
 from halfbyte.tasks.segment import Segment
 from halfbyte.tasks.signal import Signal
-from halfbyte.tasks.task import Array, Evidence, Task
+from halfbyte.tasks.task import Array, Evidence, LossOnly, Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,6 +78,11 @@ class Tasks:
     @property
     def sure(self) -> bool:
         return all(part.task.sure for part in self.parts) and self.lead.name != Signal.name
+
+    def by_loss(self) -> Tasks:
+        """Return the tasks without the metrics that cost more to take than their losses."""
+        parts = (Part(LossOnly(x) if x.distance == "loss" else x, own) for x, own in self.parts)
+        return Tasks(list(parts))
 
     def probe(self, outputs: Sequence[Tensor], noise: Callable[[Tensor], Tensor]) -> list[Tensor]:
         """Return `Task.probe` of each part that has a gradient."""
@@ -158,5 +163,5 @@ def _parts(seen: Evidence, indices: tuple[int, ...], name: str | None) -> list[P
 
 def unit(measure: str) -> str:
     """Return the words that follow a number of points in this measure."""
-    units = {name: words for kind in TASKS for name, words in kind.units.items()}
+    units = {name: words for kind in (*TASKS, LossOnly) for name, words in kind.units.items()}
     return (units | {"metric": "points of your metric"}).get(measure) or f"points of {measure}"

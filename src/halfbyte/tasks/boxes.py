@@ -87,18 +87,23 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return shared / (ours + theirs - shared + 1e-12)
 
 
-def suppressed(corners: np.ndarray, scores: np.ndarray) -> Boxes:
-    """Return the best boxes that overlap no better one of their class, from [boxes, classes]."""
+def suppressed(corners: np.ndarray, scores: np.ndarray, voting: bool = False) -> Boxes:
+    """Return the best boxes that overlap no better one of their class, from [boxes, classes].
+
+    With `voting`, each is the mean by score of those that it stands for.
+    """
     rows, classes = np.nonzero(scores > LEAST_SCORE)
     order = np.argsort(-scores[rows, classes], kind="stable")[:_MOST_CANDIDATES]
-    rows, classes = rows[order], classes[order]
-    alive, kept = np.ones(len(rows), bool), list[int]()
+    corners, scores, classes = corners[rows[order]], scores[rows, classes][order], classes[order]
+    alive, kept = np.ones(len(order), bool), list[int]()
     while len(kept) < MOST_BOXES and alive.any():
         kept.append(best := int(alive.argmax()))
         rivals = np.flatnonzero(alive & (classes == classes[best]))
-        alive[rivals] = overlaps(corners[rows[rivals]], corners[rows[best]]) <= _SUPPRESSED
-        alive[best] = False
-    return Boxes(corners[rows[kept]], classes[kept], scores[rows[kept], classes[kept]])
+        group = rivals[(overlaps(corners[rivals], corners[best]) > _SUPPRESSED) | (rivals == best)]
+        alive[group] = False
+        if voting:
+            corners[best] = scores[group] @ corners[group] / scores[group].sum()
+    return Boxes(corners[kept], classes[kept], scores[kept])
 
 
 def above(boxes: Boxes, score: float) -> Boxes:
@@ -142,7 +147,9 @@ def mean_average_precision(found: Sequence[Boxes], truth: Sequence[Boxes]) -> fl
         lists = {key: [{"id": number} for number in numbers] for key, numbers in names.items()}
         return COCO(lists | {"annotations": entries})
 
-    judge = COCOeval_faster(collection(truth), collection(found), "bbox", ranges={})
+    judge = COCOeval_faster(collection(truth), collection(found), "bbox")
+    for name in ("areaRng", "areaRngLbl"):  # Only boxes of all sizes together.
+        del getattr(judge.params, name)[1:]
     judge.params.maxDets = [MOST_BOXES]
     judge.evaluate()
     judge.accumulate()

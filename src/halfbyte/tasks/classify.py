@@ -111,15 +111,16 @@ class Classify(Task):
 
     def figures(self, columns: Columns) -> dict[str, float]:
         found = {"top1": self.merit(columns)} if "label" in columns else {}
-        if "KL" in columns:
+        if "same" in columns:
             found |= {"agreement": columns["same"].mean(), "kl": columns["KL"].mean()}
         return found
 
     def check_labels(self, columns: Columns, source: str) -> None:
         check_numbering(columns["choice"], columns["label"], self.classes, source)
 
-    def least_error(self, samples: int) -> float:
-        return 100 / samples  # Seeing no sample change its class does not show that none would.
+    def least_error(self, columns: Columns, drop: float) -> float:
+        """Seeing no sample change its class does not show that none would."""
+        return 100 / len(columns["choice"])
 
     def has_collapsed(self, columns: Columns) -> bool | None:
         """A shift of all logits changes no class."""

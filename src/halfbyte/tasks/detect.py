@@ -1,6 +1,5 @@
 """Boxes with a score for each class."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -17,10 +16,11 @@ from halfbyte.tasks.task import Array, Columns, Evidence, Outputs, Task, Truth, 
 CONFIDENT = 0.25
 # The loss counts scores from about here, and an edge that moves by this share of a sure box's size
 # as much as a score of 1 that falls to 0.25.
-_FAINT = float(os.environ.get("FAINT", 0.01))
-_EDGE = float(os.environ.get("EDGE", 0.1))
+_FAINT = 0.01
+_EDGE = 0.1
 _RAW_EDGE = 0.25  # Of a number's spread, where boxes cannot be decoded.
 _DRAWN_PICTURES, _MOST_DRAWS = 512, 16
+_ESTIMATE_ERROR = 0.15  # Of the drop: drawn labels are not real ones.
 _LEAST_JUDGED = 10
 _COLLAPSED_MAP = 10
 
@@ -36,8 +36,11 @@ class Detections(Task):
     units: ClassVar = {"mAP against float": "points of mAP (estimated: no labels were given)"}
     count: int | None = None
 
-    def answers(self, outputs: Outputs, samples: int) -> Sequence[Boxes] | None:
-        """Return each sample's boxes in the input's pixels, the best first."""
+    def answers(
+        self, outputs: Outputs, samples: int, voting: bool = False
+    ) -> Sequence[Boxes] | None:
+        """Return each sample's boxes in the input's pixels, the best first. `voting` is as for
+        `boxes.suppressed`."""
         raise NotImplementedError
 
     def takes(self, target: Target) -> bool:
@@ -52,6 +55,8 @@ class Detections(Task):
         if wanted is not None:
             theirs = found if wanted is got else self.answers(wanted, samples)
             columns["float"] = objects(theirs or ())
+            if not truth:
+                columns["likely"] = objects(self.answers(wanted, samples, voting=True) or ())
         return columns | ({"truth": objects([*map(self._labels, truth)])} if truth else {})
 
     def _labels(self, target: Target) -> Boxes:
@@ -72,7 +77,7 @@ class Detections(Task):
         if "truth" in columns:
             return self.score(columns)
         draws = range(min(-(-_DRAWN_PICTURES // len(columns["found"])), _MOST_DRAWS))
-        truth = [boxes.likely_labels(x, draw) for draw in draws for x in columns["float"]]
+        truth = [boxes.likely_labels(x, draw) for draw in draws for x in columns["likely"]]
         found = [boxes.above(x, 0.01) for x in columns["found"]] * len(draws)
         return boxes.mean_average_precision(found, truth)
 
@@ -101,6 +106,9 @@ class Detections(Task):
                 "as the model does, from 0"
             )
 
+    def least_error(self, columns: Columns, drop: float) -> float:
+        return _ESTIMATE_ERROR * abs(drop) if "likely" in columns else 0.0
+
     def has_collapsed(self, columns: Columns) -> bool | None:
         if not self.measured:
             return None
@@ -124,6 +132,7 @@ class Detect(Detections):
     `spreads` has those of each level's geometry. Without a `coding`, there is no metric.
     """
 
+    local = thresholded = True
     levels: Sequence[Level]
     coding: Coding | None
     spreads: Sequence[Sequence[float]]
@@ -168,7 +177,9 @@ class Detect(Detections):
                     parts.append(weights * share * (ours - theirs))
         return [part / self.mass**0.5 for part in parts]
 
-    def answers(self, outputs: Outputs, samples: int) -> Sequence[Boxes] | None:
+    def answers(
+        self, outputs: Outputs, samples: int, voting: bool = False
+    ) -> Sequence[Boxes] | None:
         if self.coding is None:
             return None
         level, found = self.levels[0], []
@@ -180,7 +191,9 @@ class Detect(Detections):
             if self.coding.cells is not None and len(self.coding.cells) != len(table):
                 raise HalfbyteError("these boxes need pictures of one size; give --letterbox")
             corners = np.nan_to_num(self.coding.decode(table, rows))
-            kept = boxes.suppressed(corners, level.chances(sample, rows)[0].astype(np.float32))
+            kept = boxes.suppressed(
+                corners, level.chances(sample, rows)[0].astype(np.float32), voting
+            )
             found.append(replace(kept, corners=kept.corners.clip(0)))
         return found
 

@@ -36,7 +36,12 @@ class DetectList(Detections):
         table = _table([seen.outputs[k] for k in parts], shape).reshape(np.prod(shape), -1)
         whole, columns = (table == table.round()).all(0), range(table.shape[1])
         rising = [(table[:, k + 2] >= table[:, k]).mean() > 0.98 for k in columns[:-2]]
-        box = next((k for k in columns[:-3] if all(rising[k : k + 2]) and not whole[k]), None)
+        starts = columns[
+            int(len(columns) == 7 and whole[0]) : -3
+        ]  # It may begin with a row number.
+        box = next(
+            (k for k in starts if all(rising[k : k + 2]) and not whole[k : k + 4].all()), None
+        )
         others = [k for k in columns if box is not None and not box <= k < box + 4]
         chances = [
             k for k in others if not whole[k] and 0 <= min(table[:, k]) <= max(table[:, k]) <= 1
@@ -48,7 +53,7 @@ class DetectList(Detections):
         units = seen.pictures.shape[:1:-1] if fractions else (1, 1)
         return cls(parts, box, chances[0], label, units * 2)
 
-    def answers(self, outputs: Outputs, samples: int) -> Sequence[Boxes]:
+    def answers(self, outputs: Outputs, samples: int, voting: bool = False) -> Sequence[Boxes]:
         parts = [outputs[k] for k in self.parts]
         table = _table(parts, max(parts, key=np.ndim).shape[:-1])
         found = []

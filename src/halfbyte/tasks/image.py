@@ -9,10 +9,11 @@ import numpy as np
 from halfbyte.data.targets import Target
 from halfbyte.tasks.regress import stacked
 from halfbyte.tasks.signal import channel_axis
-from halfbyte.tasks.task import Array, Columns, Evidence, Outputs, Task, Truth, array_of
+from halfbyte.tasks.task import Array, Columns, Evidence, Outputs, Task, Truth, array_of, library
 
 _LIKENESS = 0.8
 _BLOCKS = 8
+_LEAST_DETAIL = 1e-4
 _LEAST_ERROR = 1e-20
 # A drop in dB depends on the float model's own error, which only targets show. This is usual.
 _FLOAT_DB = 30
@@ -28,6 +29,7 @@ class Restore(Task):
         "PSNR": "dB of PSNR",
         "PSNR against float": f"dB of PSNR, if float has {_FLOAT_DB} dB (no targets were given)",
     }
+    local = True
     axis: int
     black: float
     white: float
@@ -45,8 +47,13 @@ class Restore(Task):
         return cls(axis, -1 if least < -0.25 else 0, 1)
 
     def errors(self, got: Sequence[Array], wanted: Sequence[Array]) -> list[Array]:
-        spread = (self.white - self.black) / 4  # Of a photo.
-        return [(got[0] - wanted[0]) / (spread * len(wanted[0][0].ravel()) ** 0.5)]
+        """The same noise costs more dB where the float model's own error is small, and that error
+        goes with a picture's detail: the squared step from one pixel to the next."""
+        maps = library(got[0]).moveaxis(wanted[0], self.axis, 1) / (self.white - self.black)
+        steps = (maps[..., 1:] - maps[..., :-1]).reshape(len(maps), -1)
+        detail = (steps * steps).sum(1) / max(steps.shape[1], 1) + _LEAST_DETAIL
+        size = (self.white - self.black) * (detail * len(maps[0].ravel())) ** 0.5
+        return [(got[0] - wanted[0]) / size[:, None, None, None]]
 
     def takes(self, target: Target) -> bool:
         return array_of(target).ndim >= 2

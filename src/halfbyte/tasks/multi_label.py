@@ -100,17 +100,17 @@ class MultiLabel(Task):
         return 100 * np.where(named, 2 * (found & right).sum(1) / named.clip(1), 1)
 
     def figures(self, columns: Columns) -> dict[str, float]:
-        fields = {"kl": "KL", "agreement": "same"} | (
-            {"top1": "points"} if "label" in columns else {}
-        )
-        return {field: columns[name].mean() for field, name in fields.items() if name in columns}
+        found = {"top1": self.merit(columns)} if "label" in columns else {}
+        if "same" in columns:
+            found |= {"agreement": columns["same"].mean(), "kl": columns["KL"].mean()}
+        return found
 
     def check_labels(self, columns: Columns, source: str) -> None:
         if "label" in columns:
             check_numbering(columns["choice"], columns["label"], self.classes, source)
 
-    def least_error(self, samples: int) -> float:
-        return 100 / samples
+    def least_error(self, columns: Columns, drop: float) -> float:
+        return 100 / len(columns["points"])
 
     def answers(self, outputs: Outputs, samples: int) -> Sequence[Any]:
         """Return each class's chance. One logit stands for classes 0 and 1."""

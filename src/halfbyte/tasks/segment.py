@@ -15,7 +15,7 @@ _VOID = 255  # The usual mark of pixels that do not count.
 _MOST_CLASSES = 255
 _COARSEST = 8  # Input pixels to one of the output's.
 _SURE, _SMOOTH = 0.8, 0.85
-_TEMPERATURE = float(__import__("os").environ.get("SEG_T", 2))
+_TEMPERATURE = 1.5  # As for classes: unseen pictures leave more pixels in doubt.
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Segment(Task):
 
     name, metric, labelled_metric = "segment", "mIoU against float", "mIoU"
     units: ClassVar = {"mIoU against float": "points of mIoU against float (no masks were given)"}
+    local = True
     axis: int | None
     count: int
     probabilities: bool

@@ -92,10 +92,14 @@ class Task(ABC):
     `metric` names its score against the float model's answers, and `labelled_metric` that with
     labels. `units` says what a drop in either counts, where "points of …" would not. A task that is
     not `sure` was the best guess, and one that is not `measured` has no metric of its own.
+    The loss of a `local` one lies on a few positions, which the fit then favours.
+    A `thresholded` one has rare scores that users hold against a fixed level.
     """
 
     name: ClassVar[str]
     distance: ClassVar[str] = "loss"
+    local: ClassVar[bool] = False
+    thresholded: ClassVar[bool] = False
     units: ClassVar[Mapping[str, str]] = {}
     metric: str
     labelled_metric: str | None = None
@@ -157,8 +161,8 @@ class Task(ABC):
     def check_labels(self, columns: Columns, source: str) -> None:  # noqa: B027
         """Raise if the model's answers show that the labels in `source` do not suit it."""
 
-    def least_error(self, samples: int) -> float:
-        """Return the standard error in points that remains when no sample's points differ."""
+    def least_error(self, columns: Columns, drop: float) -> float:
+        """Return the standard error of a drop that the spread between samples does not show."""
         return 0.0
 
     def has_collapsed(self, columns: Columns) -> bool | None:
@@ -168,6 +172,26 @@ class Task(ABC):
     def answers(self, outputs: Outputs, samples: int) -> Sequence[Any] | None:
         """Return each sample's answer as people would look at it, if it has such a form."""
         return None
+
+
+class LossOnly(Task):
+    """Another task's loss, of which 0.01 is a point."""
+
+    name, metric, measured = "loss", "loss", False
+    units: ClassVar = {"loss": "hundredths of the task's loss"}
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    @classmethod
+    def recognise(cls, seen: Evidence) -> None:
+        return None
+
+    def losses(self, got: Outputs, wanted: Outputs, samples: int) -> np.ndarray:
+        return self._task.losses(got, wanted, samples)
+
+    def points(self, columns: Columns) -> np.ndarray:
+        return -100 * columns["loss"]
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:

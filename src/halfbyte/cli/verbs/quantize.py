@@ -3,7 +3,7 @@ from typing import Any
 
 import halfbyte
 from halfbyte.api.options import Quantize
-from halfbyte.cli.display import Facts, checks, drop, figures, progress_bars, say, show, size
+from halfbyte.cli.display import Facts, checks, drop, figures, progress_bars, say, show, size, some
 from halfbyte.cli.options import Json, Model, Output, with_options
 from halfbyte.cli.outputs import OutputFile
 from halfbyte.cli.process import prepare_for_long_work
@@ -27,7 +27,8 @@ def quantize(model: Model, output: Output, json: Json = False, **options: Any) -
     show(
         {**file.save(result), **result.notes, **result.findings, "distance": distance}, _show, json
     )
-    return int("report_error" in result.findings)
+    interrupted = result.findings.get("stopped") == "interrupted"
+    return 130 if interrupted else int("report_error" in result.findings)
 
 
 def _show(facts: Facts) -> None:
@@ -47,6 +48,8 @@ def _show(facts: Facts) -> None:
         say(f"{drop(lost)}, with {len(facts['left_wide'])} layers left at 8 bits")
         if lost["points"] + lost["uncertainty"] > facts["max_drop"]:
             say("That interval reaches past --max-drop; more --eval-data would narrow it.")
+    if facts["wide"]:
+        say(f"Activations in float, since 8 bits cost most there: {some(facts['wide'])}")
     checks(facts)
     if facts["collapsed"]:
         say("The model has collapsed: its outputs no longer resemble the float model's.")

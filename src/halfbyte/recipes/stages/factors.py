@@ -1,5 +1,6 @@
 """Give activation channels scales of their own, folded into the weights around them."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,8 @@ from halfbyte.simulate.recording import grid_record
 _WORTHWHILE = 0.9
 _WORTHWHILE_GATED = 0.7
 _GATE_OVERHEAD = 200
+# Allocation, feedback and refitting leave about this share of the weights' plain rounding noise.
+_WEIGHT_SHARE = 1 / 8
 _SOFT_MAXIMUM = 6.0
 
 
@@ -43,14 +46,17 @@ def fold_factors(plan: Plan) -> Plan:
     """Rescale each group of channels where that pays."""
     plan = replace(plan, network=plan.network.copy())
     groups = groups_of(plan)
+    price = _price_of_a_byte(plan) if any(x.gates for x in groups.values()) else 0
     for group in dict.fromkeys(groups.values()):
         own = [x for x in plan.quantizers if groups.get(x.measured) is group]
-        if (factors := _worthwhile_factors(plan, group, own)) is not None:
+        if (factors := _worthwhile_factors(plan, group, own, price)) is not None:
             plan = _folded(plan, group, factors)
     return plan
 
 
-def _worthwhile_factors(plan: Plan, group: ChannelGroup, own: list[Quantizer]) -> Tensor | None:
+def _worthwhile_factors(
+    plan: Plan, group: ChannelGroup, own: list[Quantizer], price: float
+) -> Tensor | None:
     sensitivities, scales = plan.observed.sensitivities, plan.settings.scales
     measured = all(layer.name in sensitivities for layer in group.producers + group.consumers)
     # Across a gate, factors need a grid in steps of 1/255.
@@ -65,6 +71,11 @@ def _worthwhile_factors(plan: Plan, group: ChannelGroup, own: list[Quantizer]) -
     for value, cap in group.caps:
         floor = floor.maximum(plan.summary(name_of(value)).most / cap)
     factors, left = equalize(terms, floor)
+    ones = torch.ones_like(floor, dtype=torch.float64)
+    gains = [float(x.cost(ones) - x.cost(factors.double())) for x in terms]
+    gain = sum(gains[: len(own)]) + _WEIGHT_SHARE * sum(gains[len(own) :])
+    if group.gates and gain < price * _bytes(group, len(factors)):
+        return None
     return factors if left <= (_WORTHWHILE_GATED if group.gates else _WORTHWHILE) else None
 
 
@@ -78,7 +89,6 @@ def _folded(plan: Plan, group: ChannelGroup, factors: Tensor) -> Plan:
             grids[name_of(value)] = grid_record(Grid.spanning(least, most, 8))
     values = {name_of(value) for value in group.values} & seen.summaries.keys()
     producers, consumers = ([x.name for x in side] for side in (group.producers, group.consumers))
-    stored = len(factors) * 4 // 3 + 16 * len(producers + consumers)  # As base64, compressed.
     return replace(
         plan.with_observed(
             summaries={name: seen.summaries[name].divided(factors) for name in values},
@@ -87,8 +97,38 @@ def _folded(plan: Plan, group: ChannelGroup, factors: Tensor) -> Plan:
         grids=grids,
         input_factors={**plan.input_factors, **dict.fromkeys(consumers, factors)},
         output_factors={**plan.output_factors, **dict.fromkeys(producers, factors)},
-        factor_bytes=plan.factor_bytes + stored + len(restorers) * (len(factors) + _GATE_OVERHEAD),
+        factor_bytes=plan.factor_bytes + _bytes(group, len(factors)),
     )
+
+
+def _bytes(group: ChannelGroup, channels: int) -> int:
+    stored = channels * 4 // 3 + 16 * len(group.producers + group.consumers)  # As base64, deflated.
+    return stored + len(group.gates) * (channels + _GATE_OVERHEAD)
+
+
+def _price_of_a_byte(plan: Plan) -> float:
+    """Factors take their bytes from the weights, whose cost grows fourfold with each bit less."""
+    weights = sum(layer.weight.size for layer in plan.layers)
+    return weight_cost(plan) * math.log(4) * 8 / weights
+
+
+def weight_cost(plan: Plan) -> float:
+    """Return about what the rounding of all weights will cost at the output."""
+    measured = (x for x in plan.layers if x.name in plan.observed.sensitivities)
+    return _WEIGHT_SHARE * sum(_weight_noise(plan, layer) for layer in measured)
+
+
+def _weight_noise(plan: Plan, layer: Layer) -> float:
+    rows = plan.network.tensor(layer.weight).flatten(1).square().sum(1)
+    variance = innovation(plan.input_summary(layer), layer.kernel, layer.groups)
+    exposure = variance.view(layer.groups, -1).mean(1).repeat_interleave(len(rows) // layer.groups)
+    return _relative_error(plan, layer) * float(
+        plan.observed.sensitivities[layer.name] @ (rows * exposure)
+    )
+
+
+def _relative_error(plan: Plan, layer: Layer) -> float:
+    return 3.5 / 4 ** min(plan.widths[layer.name].weights, 7)  # Of a well-scaled row.
 
 
 def _weight_term(plan: Plan, layer: Layer) -> Term:
@@ -97,7 +137,7 @@ def _weight_term(plan: Plan, layer: Layer) -> Term:
         .square()
         .reshape(layer.channels, layer.weight.shape[1], -1)
     )
-    relative_error = 3.5 / 4 ** min(plan.widths[layer.name].weights, 7)  # Of a well-scaled row.
+    relative_error = _relative_error(plan, layer)
     energy = (
         plan.observed.sensitivities[layer.name] @ squares.sum(2) * relative_error / squares.shape[1]
     )

@@ -9,7 +9,7 @@ from halfbyte._support.progress import Tracker
 from halfbyte._support.spill import MemoryBudget
 from halfbyte.data.calibration import Calibration
 from halfbyte.format.records import ActivationGrid
-from halfbyte.graph.channels import useful_range
+from halfbyte.graph.channels import negative_slope, useful_range
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.twins import alike
 from halfbyte.onnxkit.nodes import name_of
@@ -22,6 +22,7 @@ from halfbyte.recipes.stages.widths import limits_for
 from halfbyte.simulate.frontier import Frontier
 from halfbyte.simulate.recording import integer_input
 from halfbyte.simulate.simulation import Simulation
+from halfbyte.tasks import Tasks
 
 
 def observe_for_fitting(plan: Plan, observer: Observer) -> Plan:
@@ -29,13 +30,17 @@ def observe_for_fitting(plan: Plan, observer: Observer) -> Plan:
     values: list[ir.Value] = [plan.network.value(x.measured) for x in plan.quantizers]
     values += [layer.input for layer in layers]
     values += [value for group in dict.fromkeys(groups.values()) for value, _ in group.caps]
-    watched = {name_of(v): Watch(groups[name_of(v)].axis, useful_range(v)) for v in values}
+    watched = {
+        name_of(v): Watch(groups[name_of(v)].axis, useful_range(v), negative_slope(v))
+        for v in values
+    }
     watched |= {name_of(x.input): replace(watched[name_of(x.input)], axis=x.axis) for x in layers}
     rows = {layer: rows_wanted(layer) for layer in layers}
     return replace(plan, observed=observer.observe(plan.network, watched, rows))
 
 
-def fit_layers(plan: Plan, calibration: Calibration, progress: Tracker) -> Plan:
+def fit_layers(plan: Plan, calibration: Calibration, loss: Tasks, progress: Tracker) -> Plan:
+    heads = plan.network.last_layers() if loss.lead.thresholded else set()
     simulation, records = Simulation(plan.quantization(), plan.network.device), {}
     frontier = Frontier(simulation, plan.network.batches(calibration), calibration.budget)
     for twins in progress(plan.twin_layers, "Fitting layers"):
@@ -45,7 +50,7 @@ def fit_layers(plan: Plan, calibration: Calibration, progress: Tracker) -> Plan:
                 fitted = nearest_layer(plan, layers[0], 8, grid)
             else:
                 inputs = (frontier.advance(x.input, as_stored=grid is not None) for x in layers)
-                problem = _problem(plan, layers, grid, calibration.budget)
+                problem = _problem(plan, layers, grid, calibration.budget, heads)
                 fitted = problem.fit(itertools.chain.from_iterable(inputs), plan.settings.seed)
             for layer in layers:
                 records[layer.name] = with_factors(plan, layer.name, fitted)
@@ -54,7 +59,11 @@ def fit_layers(plan: Plan, calibration: Calibration, progress: Tracker) -> Plan:
 
 
 def _problem(
-    plan: Plan, twins: list[Layer], input_grid: ActivationGrid | None, budget: MemoryBudget
+    plan: Plan,
+    twins: list[Layer],
+    input_grid: ActivationGrid | None,
+    budget: MemoryBudget,
+    heads: set[str],
 ) -> LayerProblem:
     layer, seen = twins[0], plan.observed
     return LayerProblem(
@@ -71,4 +80,5 @@ def _problem(
         seen.coherence.get(layer.name, 1.0),
         seen.sensitivities.get(layer.name),
         guarded=layer.name in plan.guarded,
+        scores=layer.name in heads,
     )
