@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import squares
 import torch
 from models import Residual, error, exported, pictures, run, settled
 from PIL import Image
 
+import halfbyte
 from halfbyte.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -36,6 +38,17 @@ def tint_classifier():
     return module.eval()
 
 
+def save_detector_and_its_data():
+    onnx.save(squares.detector(), "yolo.onnx")
+    for folder in ("street", "dataset/images", "dataset/labels"):
+        Path(folder).mkdir(parents=True)
+    for index, (picture, truth) in enumerate(squares.scenes(32)):
+        picture.save(f"street/{index}.jpg" if index < 16 else f"dataset/images/{index}.png")
+        x, y = (truth["boxes"][0, :2] + 4) / 64
+        if index >= 16:
+            Path(f"dataset/labels/{index}.txt").write_text(f"{index % 2} {x} {y} 0.125 0.125")
+
+
 def examples():
     """Yield the language and text of each Python block and each command that needs no download."""
     for page in ("docs/guide.md", "README.md", "docs/engine.md", "docs/methods.md"):
@@ -53,6 +66,7 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch, capsys):
         folder.mkdir()
         for index, picture in enumerate((tinted(24, seed)[0] + 1) * 127.5):
             Image.fromarray(picture.transpose(1, 2, 0).astype("u1")).save(folder / f"{index}.jpg")
+    save_detector_and_its_data()
     loader = torch.utils.data.DataLoader(list(zip(*tinted(48, seed=2), strict=True)), 16)
     found = list(examples())
     assert len(found) >= 16
@@ -70,7 +84,9 @@ def test_the_examples_in_the_docs(tmp_path, monkeypatch, capsys):
         assert printed or (language == "python" and "print(" not in text), text
         for file in written:
             assert file.stat().st_size, text
-            if file.suffix == ".onnx":
+            if file.name == "detector.onnx":
+                assert halfbyte.evaluate(file, "dataset").metric > 90, text
+            elif file.suffix == ".onnx":
                 assert (run(onnx.load(file), unseen).argmax(1) == labels).all(), text
                 assert 0 < error(onnx.load(file), model, unseen) < 0.005, text
 

@@ -1,6 +1,7 @@
 """Each fast path of the default method against a slow, obvious one."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -176,3 +177,47 @@ def test_the_extra_code_goes_to_the_longer_tail():
     rows = torch.tensor([[-2.0, -1, 0, 1], [2, 1, 0, -1]]) / 4
     scales, errors = search_scales(rows, *code_limits(torch.full((2, 1), 2)))
     assert scales.ravel().tolist() == [0.25, -0.25] and not errors.any()
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_large_tensors_round_as_small_ones_do(layout):
+    grid = Grid.spanning(torch.tensor(-1.3), torch.tensor(2.1), 8)
+    values = torch.randn(3, 8, 64, 64, generator=torch.Generator().manual_seed(0))
+    values[0] = (torch.arange(values[0].numel()).view_as(values[0]) % 300 - 99.5) * grid.scale
+    values = values.contiguous(memory_format=layout)
+    steps = (values / grid.scale).round().clamp(grid.low, grid.high)
+    assert torch.equal(codes := grid.encode(values), (steps - grid.low).to(torch.uint8))
+    assert torch.equal(grid.snap(values), steps * grid.scale)
+    assert torch.equal(grid.decode(codes), steps * grid.scale) and codes.stride() == values.stride()
+    assert torch.equal(grid.snap(values[:, :, ::2, 1:]), (steps * grid.scale)[:, :, ::2, 1:])
+
+
+def test_a_range_before_a_leaky_relu_serves_what_comes_out():
+    values = 10 * torch.randn(4, 20_000, generator=torch.Generator().manual_seed(0)) - 8
+    plain = Summary(values, values.amin(1), values.amax(1), 20_000, torch.ones(4))
+
+    def error(summary):
+        rounded = search_range(summary, 6)[0].snap(values)
+        leaky = torch.nn.functional.leaky_relu
+        return (leaky(rounded, 0.05) - leaky(values, 0.05)).square().mean()
+
+    assert error(replace(plain, slope=0.05)) < 0.7 * error(plain)
+
+
+def test_rare_logits_are_not_shrunk():
+    weight, x, y = problem(groups=1, outputs=2, inputs=16)
+    y = y - y.mean(1, keepdim=True) + torch.tensor([-5.0, 0])
+    noisy = x + 0.5 * x.std(1, keepdim=True) * torch.randn_like(x)
+    limits = code_limits(torch.full((1, 2, 1), 8))
+    rule = ScaleRule(Grid(torch.full((1, 2, 1), 1e-9), *limits))
+    fitness = fitting.LayerFitness(weight, moments_of(noisy, y), rule)
+    plain = fitness.fit(0)
+    corrected = fitness.unshrunk(plain, y.var(1, correction=0)[..., None])
+
+    def slopes(fit):
+        got = noisy @ (fit.codes * fit.scale).mT + fit.bias.mT
+        torch.testing.assert_close(got.mean(1), y.mean(1), atol=1e-3, rtol=0)
+        return (((got - got.mean(1)) * (y - y.mean(1))).mean(1) / y.var(1))[0].tolist()
+
+    assert max(slopes(plain)) < 0.97
+    assert slopes(corrected) == pytest.approx([1, slopes(plain)[1]], abs=0.005)

@@ -98,6 +98,7 @@ _OPTIONS = {
     "letterbox": _Shown("Scale to fit and pad, as YOLO does.", flag="--letterbox/--no-letterbox"),
     "full_range": _Shown("8-bit weights use ±127. Needs VNNI on x86.", flag="--full-range"),
     "allocation": _Shown("Move bits between channels and layers."),
+    "widening": _Shown("Leave the costliest activations float."),
     "clipping": _Shown("aciq: clip activations analytically."),
     "correction": _Shown("aciq: restore weight mean and variance."),
     "allow_collapse": _Shown("Write the file even if it has collapsed.", flag="--allow-collapse"),

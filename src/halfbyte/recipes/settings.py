@@ -56,6 +56,7 @@ class Settings(Grids):
     max_size: float | None = None
     full_range: bool = False
     allocation: bool = True
+    widening: bool = True
     clipping: bool = True
     correction: bool = True
 
@@ -77,7 +78,7 @@ class Settings(Grids):
     def may_widen(self) -> bool:
         """Fewer bits, or one scale a layer, are asked for where there are only integer kernels."""
         usual = self.method == "auto" and self.activations == 8 and self.scales == "channel"
-        return usual and self.allocation
+        return usual and self.allocation and self.widening
 
     def noted(self) -> dict[str, int | str]:
         """Return what a file's metadata says of its settings."""

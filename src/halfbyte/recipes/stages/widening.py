@@ -14,7 +14,7 @@ from halfbyte.recipes.stages.factors import weight_cost
 # first of these shares of the estimated error. Together they must remove the second, and a loss
 # that a user could notice. Heads aside, they may cost this share of the layers their kernels.
 _LEAST_GAIN, _LEAST_TOTAL, _LEAST_LOSS, _MOST_LAYERS = 0.004, 0.05, 0.002, 0.25
-_FREE = 1e-3  # A change that saves time ranks as one that takes this share of it.
+_FREE = 0.02  # A change that takes nothing ranks as one that takes this share of the limits.
 _WHY = "a value beside it is wider than 8 bits"
 
 Change = frozenset[Quantizer]
@@ -52,7 +52,7 @@ def _chosen(
     least_gain: float,
     share_of_layers: float,
 ) -> set[Quantizer]:
-    """Take the change with the best gain for its time, until the slack is used up."""
+    """Take the change with the best gain for its price, while time and layers last."""
     coded, wide, heads = set(plan.grids), set[Quantizer](), plan.network.last_layers()
     beside = {x: {y.name for y in plan.layers_beside([x])} - heads for x in plan.quantizers}
     whole, changes, floats = latency.of(coded), _changes(plan), set[str]()
@@ -61,8 +61,14 @@ def _chosen(
     def gain(change: Change) -> float:
         return math.fsum(costs[x] for x in change)
 
+    def lost_layers(change: Change) -> set[str]:
+        return set().union(*(beside[x] for x in change)) - floats
+
+    def price(change: Change, time: float) -> float:
+        return max(time, 0) / (plan.slack * whole) + len(lost_layers(change)) / most + _FREE
+
     def delay(change: Change) -> float:
-        if len(floats.union(*(beside[x] for x in change))) > most:
+        if len(floats) + len(lost_layers(change)) > most:
             return math.inf
         names = coded.intersection(name for x in change for name in values[x])
         return latency.of(coded - names, names) - latency.of(coded, names)
@@ -71,10 +77,10 @@ def _chosen(
         changes = [x - wide for x in changes if gain(x - wide) > least_gain]
         if not (delays := {x: time for x in changes if (time := delay(x)) <= spare}):
             return wide
-        best = max(delays, key=lambda x: gain(x) / (max(delays[x], 0) + _FREE * whole))
+        best = max(delays, key=lambda x: gain(x) / price(x, delays[x]))
         wide, spare = wide | best, spare - delays[best]
         coded.difference_update(*(values[x] for x in best))
-        floats.update(*(beside[x] for x in best))
+        floats |= lost_layers(best)
 
 
 def _cost(plan: Plan, quantizer: Quantizer) -> float:
