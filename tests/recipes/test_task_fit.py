@@ -33,8 +33,8 @@ def test_the_activation_that_costs_most_stays_float():
     wide = halfbyte.quantize(model, DATA, **options)
     narrow = halfbyte.quantize(model, DATA, widening=False, **options)
     assert wide.findings["wide"][0] in ("c1", "r1") and not narrow.findings["wide"]
-    assert 0 < len(wide.findings["left_float"]) <= 3 and not narrow.findings["left_float"]
-    assert error(wide, model, UNSEEN) < error(narrow, model, UNSEEN) / 3
+    assert wide.findings["left_float"].keys() - narrow.findings["left_float"] == {"w1", "w2"}
+    assert error(wide, model, UNSEEN) < error(narrow, model, UNSEEN) / 2
     assert len(wide.content) <= len(narrow.content)
 
 

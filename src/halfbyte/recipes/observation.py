@@ -12,6 +12,7 @@ from torch import Tensor
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte._support.frozen import ReadOnly
+from halfbyte._support.heap import trimming
 from halfbyte._support.progress import Tracker
 from halfbyte._support.spill import MemoryBudget, SpillBuffer
 from halfbyte.data.calibration import Calibration
@@ -121,7 +122,7 @@ class Observer:
         recorder, seen = _Recorder(calibration, self._seed, watched, rows, local), 0
         wanted = network.steady_outputs(also_selected=True)
         batches, total = network.batches(calibration), -(-len(calibration.fitted) // network.batch)
-        for feeds in self._progress(batches, "Running the float model", total):
+        for feeds in self._progress(trimming(batches), "Running the float model", total):
             measuring, count = seen < _PROBED_SAMPLES, sample_count(feeds, network.batch)
             recorder.start_batch(count, bool(rows) and measuring)
             probing = bool(rows) and (measuring or local)

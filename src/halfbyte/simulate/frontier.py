@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
+from halfbyte._support.heap import trimming
 from halfbyte._support.spill import MemoryBudget, SpillBuffer
 from halfbyte.graph.executor import as_numpy, as_tensor
 from halfbyte.onnxkit.batching import Feeds
@@ -38,7 +39,7 @@ class Frontier:
         made = [name_of(value) for node in nodes for value in node.outputs if value.name in live]
         old, new = self._buffers, {name: SpillBuffer(self._budget) for name in made}
         self._buffers = {name: buffer for name, buffer in old.items() if name in live} | new
-        for index in range(self._count):
+        for index in trimming(range(self._count)):
             feeds = {name: self._decode(name, old[name][index]) for name in old if name in read}
             for name, tensor in self.simulation(feeds, made, nodes).items():
                 new[name].append(self._encode(name, tensor))
