@@ -14,7 +14,7 @@ from PIL import Image
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.frames import Frame
-from halfbyte.data.preprocessing import Preprocessing
+from halfbyte.data.preprocessing import Preprocessing, image_layout
 from halfbyte.data.samples import Sample
 from halfbyte.data.sources import read_samples
 from halfbyte.data.targets import Boxes
@@ -30,6 +30,7 @@ from halfbyte.scoring.evidence import tasks_of
 from halfbyte.tasks import Part, check_names
 from halfbyte.tasks.boxes import above
 from halfbyte.tasks.classify import Classify
+from halfbyte.tasks.image import Restore
 from halfbyte.tasks.multi_label import MultiLabel
 from halfbyte.tasks.task import Evidence
 
@@ -65,11 +66,8 @@ class Predictor(Runner):
         check_names(task)
         self._proto, self.files = read_onnx(file)
         self._engine, graph = Engine(self._proto, threads), self._proto.graph
-        self.inputs, self._notes, after = (
-            self._engine.inputs,
-            self._engine.notes,
-            selected_values(graph),
-        )
+        self.inputs, self._notes = self._engine.inputs, self._engine.notes
+        after = selected_values(graph)
         self.output_names = [value.name for value in graph.output]
         self.selected = [name in after for name in self.output_names]
         self.preprocessing = given.over(Preprocessing(**self._notes.get("preprocessing", {})))
@@ -148,7 +146,21 @@ class Predictor(Runner):
         # Only labels tell logits that each stand alone from a softmax's, and the file notes those.
         if isinstance(part.task, Classify) and "F1" in self._notes.get("metric", ()):
             return Part(MultiLabel(part.task.classes, False), part.outputs)
+        if isinstance(part.task, Restore):
+            return Part(self._in_input_range(part.task, first[0], *part.outputs), part.outputs)
         return part
+
+    def _in_input_range(self, task: Restore, prediction: Prediction, output: int) -> Restore:
+        """A few pictures may be too dark or too bright to show the output's range."""
+        spec, given = self.inputs[0], self.preprocessing
+        means, deviations = np.unique(given.mean or 0), np.unique(given.std or 1)
+        layout = image_layout(spec)
+        if not (layout and given.knows_range(spec)) or means.size + deviations.size > 2:
+            return task
+        black, white = (np.array([0, 1]) - means) / deviations
+        levels = np.moveaxis(prediction.feeds[spec.name], 3 if layout[3] else 1, 1)
+        same = task.keeps_levels(self._batch(prediction)[output], levels, white - black)
+        return replace(task, black=black, white=white) if same else task
 
 
 @dataclass(frozen=True)

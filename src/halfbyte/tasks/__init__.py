@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -92,10 +91,11 @@ class Tasks:
 
     def require_metric(self, purpose: str) -> None:
         """Raise unless there is a metric to hold."""
-        measured = [part.task.measured for part in self.parts]
-        if all(measured) or (self.named and measured[0]):
+        # A detector may give its raw heads beside the boxes that it decodes from them.
+        others = (x for x, _ in self.parts if not x.name == self.lead.name == Detect.name)
+        if self.lead.measured and (self.named or all(x.measured for x in others)):
             return
-        if self.lead.name == Detect.name and not measured[0]:
+        if self.lead.name == Detect.name and not self.lead.measured:
             raise HalfbyteError(
                 f"{purpose} needs a metric, and this detector's boxes cannot be decoded from its "
                 "outputs alone; give --metric, or export it with its box decoding"
@@ -121,7 +121,8 @@ def _split(names: str) -> list[str]:
 
 def recognise(seen: Evidence, names: str | None = None) -> Tasks:
     """Return the tasks. `names` gives one for all outputs that suit it, or one for each output."""
-    everything, asked = tuple(range(len(seen.outputs))), _split(names) if names else [None]
+    everything = tuple(range(len(seen.outputs)))
+    asked: Sequence[str | None] = _split(names) if names else [None]
     if len(asked) not in (1, len(everything)):
         raise HalfbyteError(
             f"--task names {len(asked)} tasks and the model has {len(everything)} outputs; give "
@@ -137,28 +138,33 @@ def recognise(seen: Evidence, names: str | None = None) -> Tasks:
                 f"outputs of {shapes} do not suit --task {name}; name another, or give --metric"
             )
         parts += found
-    labelled = [bool(seen.truth and part.task.takes(seen.truth[0])) for part in parts]
-    keys = [
-        (part.task.name not in asked, not part.task.measured, not fits)
-        for part, fits in zip(parts, labelled, strict=True)
-    ]
-    return Tasks([parts[k] for k in sorted(range(len(parts)), key=keys.__getitem__)], bool(names))
+
+    def precedence(part: Part) -> tuple[bool, ...]:
+        labelled = bool(seen.truth and part.task.takes(seen.truth[0]))
+        return part.task.name in asked, part.task.measured, labelled
+
+    return Tasks(sorted(parts, key=precedence, reverse=True), bool(names))
 
 
 def _parts(seen: Evidence, indices: tuple[int, ...], name: str | None) -> list[Part]:
-    """Try the outputs together, as a detector's are, and then each alone."""
-    groups = dict.fromkeys([indices, *((index,) for index in indices)])
-    kinds = [kind for kind in TASKS if name in (None, kind.name)]
-    unnamed = replace(seen, named=False)
+    """Try the outputs together, as a detector's are, then those of one rank, then each alone."""
+    ranks = [seen.outputs[k].ndim for k in indices]
+    alike = [tuple(k for k in indices if seen.outputs[k].ndim == rank) for rank in ranks]
     parts: list[Part] = []
-    for group in groups:
-        if not any(set(group) & set(part.outputs) for part in parts):
-            tries = itertools.chain(
-                (kind.recognise(seen.only(group)) for kind in kinds),
-                (kind.recognise(unnamed.only(group)) for kind in TASKS if name and len(group) == 1),
-            )
-            parts += [Part(task, group) for task in itertools.islice(filter(None, tries), 1)]
-    return parts
+    for group in dict.fromkeys([indices, *alike, *((index,) for index in indices)]):
+        if any(set(group) & set(part.outputs) for part in parts):
+            continue
+        task = _first(seen.only(group), name)
+        if task is None and name and len(group) == 1:
+            task = _first(replace(seen.only(group), named=False), None)
+        if task is not None:
+            parts.append(Part(task, group))
+    return sorted(parts, key=lambda part: part.outputs)
+
+
+def _first(seen: Evidence, name: str | None) -> Task | None:
+    tries = (kind.recognise(seen) for kind in TASKS if name in (None, kind.name))
+    return next(filter(None, tries), None)
 
 
 def unit(measure: str) -> str:

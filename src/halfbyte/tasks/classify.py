@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.targets import Target
 from halfbyte.tasks.signal import Signal, channel_spreads
 from halfbyte.tasks.task import Columns, Evidence, Outputs, Task, Truth, array_of
+from halfbyte.tasks.vectors import are_shares, drift, favour_some
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,8 +25,7 @@ _ISOTROPIC_SHARE = 0.05
 _LARGEST_LOGIT = 1e9  # Masked classes are at −inf.
 # With no labels to say so, a vector is surely of classes if it is long and favours some, if it is
 # very long, or if its mean stays put, as training through a softmax leaves it.
-_LEAST_CLASSES, _MANY_CLASSES = 10, 100
-_LEAST_CONFIDENCE = 0.2
+_LEAST_CLASSES, _MANY_CLASSES = 10, 500
 _STEADY_MEAN = 0.1
 _COLLAPSED_SHARE = 0.5
 
@@ -47,22 +48,15 @@ class Classify(Task):
     def recognise(cls, seen: Evidence) -> Self | None:
         if (y := seen.vectors) is None or y.shape[1] < 2:
             return None
-        sum_to_one = y.min() >= 0 and np.allclose(y.sum(1), 1, atol=1e-2)
-        task = cls(y.shape[1], bool(sum_to_one))
-        if sum_to_one or seen.named or task.classes >= _MANY_CLASSES:
+        task = cls(y.shape[1], are_shares(y))
+        told = seen.named or (seen.truth and task.takes(seen.truth[0]))
+        if told or task.probabilities or _are_logits(y):
             return task
-        if seen.truth and task.takes(seen.truth[0]):
-            return task
-        varied, long = np.ptp(y.argmax(1)) > 0, task.classes >= _LEAST_CLASSES
-        y = np.nan_to_num(y, posinf=0, neginf=0)
-        steady = len(y) > 3 and y.mean(1).var() < _STEADY_MEAN * y.var(0).mean() / task.classes
-        confidence = np.exp(task.log_chances(y).max(1)).mean()
-        if varied and (steady or (long and confidence > _LEAST_CONFIDENCE)):
-            return task
-        return cls(task.classes, False, Signal(channel_spreads(seen.outputs[0])), long)
+        guard = Signal(channel_spreads(seen.outputs[0]))
+        return cls(task.classes, False, guard, task.classes >= _LEAST_CLASSES)
 
-    @property
-    def sure(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def sure(self) -> bool:
         return self.otherwise is None
 
     def log_chances(self, scores: np.ndarray) -> np.ndarray:
@@ -130,6 +124,16 @@ class Classify(Task):
     def answers(self, outputs: Outputs, samples: int) -> Sequence[Any]:
         """Return each class's chance."""
         return list(np.exp(self.log_chances(outputs[0])))
+
+
+def _are_logits(y: np.ndarray) -> bool:
+    classes = y.shape[1]
+    if y.max() <= 0 and are_shares(np.exp(y)):
+        return True
+    varied = np.ptp(y.argmax(1)) > 0 or classes >= 10 * _LEAST_CLASSES
+    y = np.nan_to_num(y, posinf=0, neginf=0)
+    tailed = classes >= _LEAST_CLASSES and y.min() < 0 and favour_some(y)
+    return classes >= _MANY_CLASSES or bool(varied and (tailed or drift(y) < _STEADY_MEAN))
 
 
 def is_class_number(target: Target) -> bool:

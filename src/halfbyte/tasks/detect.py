@@ -1,7 +1,9 @@
 """Boxes with a score for each class."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -87,23 +89,24 @@ class Detections(Task):
 
     def check_labels(self, columns: Columns, source: str) -> None:
         """Confident boxes should lie on labelled ones, and mostly have their class."""
-        ours, theirs, count = [], [], 0
+        pairs: list[tuple[int, int]] = []
+        count = 0
         for found, truth in zip(_confident(columns["found"], 0.5), columns["truth"], strict=True):
-            count += len(found.classes)
-            if len(truth.classes):
+            # A model that is sure of boxes everywhere says nothing about the labels.
+            if len(found.classes) <= 3 * len(truth.classes) > 0:
+                count += len(found.classes)
                 shares = boxes.overlaps(found.corners[:, None], truth.corners)
                 met = shares.max(1) > 0.5
-                ours += found.classes[met].tolist()
-                theirs += truth.classes[shares.argmax(1)[met]].tolist()
-        if count >= 4 * _LEAST_JUDGED and len(ours) < 0.1 * count and len(columns["found"]) > 8:
+                pairs += zip(found.classes[met], truth.classes[shares.argmax(1)[met]], strict=True)
+        if count >= 4 * _LEAST_JUDGED and len(pairs) < 0.1 * count and len(columns["found"]) > 8:
             raise HalfbyteError(
                 f"the boxes in {source} lie nowhere near those that the model finds; check that "
                 "they are for these pictures, and in their format's order"
             )
-        if len(ours) >= _LEAST_JUDGED and np.equal(ours, theirs).mean() < 0.1:
+        if len(pairs) >= _LEAST_JUDGED and (example := _renumbered(pairs)):
             raise HalfbyteError(
-                f"the model finds the boxes in {source} but gives them other classes; number them "
-                "as the model does, from 0"
+                f"the model finds the boxes in {source} but gives them other classes, such as "
+                f"{example[0]} for {example[1]}; number them as the model does, in YOLO labels"
             )
 
     def least_error(self, columns: Columns, drop: float) -> float:
@@ -115,9 +118,20 @@ class Detections(Task):
         truth = _confident(columns["float"])
         if sum(len(x.classes) for x in truth) < _LEAST_JUDGED:
             return None
-        return (
-            boxes.mean_average_precision(columns["found"].tolist(), truth) < _COLLAPSED_MAP or None
-        )
+        kept = boxes.mean_average_precision(columns["found"].tolist(), truth)
+        return True if kept < _COLLAPSED_MAP else None
+
+
+def _renumbered(pairs: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
+    """Return a class and its label, if nearly all differ, or if several classes always do.
+
+    COCO's ids have gaps, so the first few of them agree with the numbers from 0 to 79.
+    """
+    found = Counter(ours for ours, _ in pairs)
+    wrong = Counter(pair for pair in pairs if pair[0] != pair[1])
+    always = [count for (ours, _), count in wrong.items() if count >= max(0.9 * found[ours], 2)]
+    partly = len(always) >= 4 and sum(always) >= 0.15 * len(pairs)
+    return wrong.most_common(1)[0][0] if partly or wrong.total() > 0.9 * len(pairs) else None
 
 
 def _confident(column: np.ndarray, score: float = CONFIDENT) -> list[Boxes]:
@@ -142,23 +156,19 @@ class Detect(Detections):
 
     @classmethod
     def recognise(cls, seen: Evidence) -> Self | None:
-        told = seen.named or any(isinstance(x.value, Boxes) for x in seen.truth or ())
-        if any(seen.selected) or not (levels := find_levels(seen, told)):
+        told = seen.expects_boxes
+        size = seen.pictures.shape[2:] if seen.pictures is not None else ()
+        if any(seen.selected) or not (size or told) or not (levels := find_levels(seen, told)):
             return None
-        outputs, first, coding = [y[:4].astype(np.float32) for y in seen.outputs], levels[0], None
-        size, box = seen.pictures.shape[2:] if seen.pictures is not None else (), first.geometry[0]
-        listed = outputs[box.output].ndim == 3 or outputs[box.output].shape[2:] == (1, 4)
-        if size and len(levels) == 1 and listed and box.table(outputs).shape[2] == 4:
-            coding = Coding.of(box.table(outputs), size, len(first.scores) > 1 or box.stop == 4)
-        if not (size or told):
-            return None
+        outputs = [y[:4].astype(np.float32) for y in seen.outputs]
+        coding = _coding(levels[0], outputs, size) if size and len(levels) == 1 else None
         spreads = [[float(x.table(outputs).std()) + 1e-6 for x in own.geometry] for own in levels]
         chances = [level.chances(outputs) for level in levels]
         mass = sum(float(x.max(2).sum(1).mean()) for x in chances)
         return cls(levels, coding, spreads, size, chances[0].shape[2], max(mass, 1))
 
-    @property
-    def measured(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def measured(self) -> bool:
         return self.coding is not None
 
     def errors(self, got: Sequence[Array], wanted: Sequence[Array]) -> list[Array]:
@@ -184,18 +194,24 @@ class Detect(Detections):
             return None
         level, found = self.levels[0], []
         for sample in ([y[k : k + 1] for y in outputs] for k in range(samples)):
-            table, rows = (
-                level.geometry[0].table(sample)[0],
-                np.flatnonzero(_stirring(level, sample)),
-            )
+            table = level.geometry[0].table(sample)[0]
+            rows = np.flatnonzero(_stirring(level, sample))
             if self.coding.cells is not None and len(self.coding.cells) != len(table):
                 raise HalfbyteError("these boxes need pictures of one size; give --letterbox")
             corners = np.nan_to_num(self.coding.decode(table, rows))
-            kept = boxes.suppressed(
-                corners, level.chances(sample, rows)[0].astype(np.float32), voting
-            )
+            scores = level.chances(sample, rows)[0].astype(np.float32)
+            kept = boxes.suppressed(corners, scores, voting)
             found.append(replace(kept, corners=kept.corners.clip(0)))
         return found
+
+
+def _coding(level: Level, outputs: Outputs, size: Sequence[int]) -> Coding | None:
+    """Only a list of upright boxes can be decoded. One further number is a box's angle."""
+    box = level.geometry[0]
+    shape, widths = outputs[box.output].shape, [x.table(outputs).shape[2] for x in level.geometry]
+    if not (len(shape) == 3 or shape[2:] == (1, 4)) or widths[0] != 4 or widths[1:] == [1]:
+        return None
+    return Coding.of(box.table(outputs), size, len(level.scores) > 1 or box.stop == 4)
 
 
 def _stirring(level: Level, outputs: Sequence[Array]) -> Array:

@@ -17,6 +17,7 @@ class DetectList(Detections):
     """The outputs at `parts`, side by side, are a table with a row for each box. It has four
     corners from column `box`, a `chance`, and perhaps a class in `label`.
 
+    Empty lists show no layout, and are taken to be corners in pixels, the score and the class.
     Rows cannot be paired with the float model's, so the fit serves the layers before the choice.
     """
 
@@ -28,30 +29,24 @@ class DetectList(Detections):
 
     @classmethod
     def recognise(cls, seen: Evidence) -> Self | None:
-        wide = [y for y in seen.outputs if y.ndim > 1 and y.shape[-1] in (4, 5, 6, 7)]
-        if not (any(seen.selected) and wide and wide[0].size and seen.pictures is not None):
+        wide = [y for y in seen.outputs if y.ndim > 1 and y.shape[-1] >= 4]
+        if not (any(seen.selected) and wide and seen.pictures is not None):
             return None
-        shape = wide[0].shape[:-1]
+        shape = min(wide, key=lambda y: y.shape[-1]).shape[:-1]
         parts = [k for k, y in enumerate(seen.outputs) if shape in (y.shape, y.shape[:-1])]
-        table = _table([seen.outputs[k] for k in parts], shape).reshape(np.prod(shape), -1)
-        whole, columns = (table == table.round()).all(0), range(table.shape[1])
-        rising = [(table[:, k + 2] >= table[:, k]).mean() > 0.98 for k in columns[:-2]]
-        starts = columns[
-            int(len(columns) == 7 and whole[0]) : -3
-        ]  # It may begin with a row number.
-        box = next(
-            (k for k in starts if all(rising[k : k + 2]) and not whole[k : k + 4].all()), None
-        )
-        others = [k for k in columns if box is not None and not box <= k < box + 4]
-        chances = [
-            k for k in others if not whole[k] and 0 <= min(table[:, k]) <= max(table[:, k]) <= 1
-        ]
-        if box is None or not chances:
+        own = [seen.outputs[k] for k in parts]
+        if any(y.dtype.kind != "f" and y.shape not in (shape, (*shape, 1)) for y in own):
+            return None  # The best few classes.
+        table = _table(own, shape)
+        rows = table.reshape(-1, table.shape[-1])
+        rows = rows[(rows > 0).any(1), : 7 if rows.shape[1] == 7 else 6]
+        if not len(rows):
+            usual = seen.expects_boxes and own[0].shape[-1] >= 4 and rows.shape[1] in (5, 6)
+            return cls(parts, 0, 4, 5 if rows.shape[1] > 5 else None, (1,) * 4) if usual else None
+        if (columns := _columns(rows)) is None:
             return None
-        label = max((k for k in others if whole[k] and k), default=None)
-        fractions = np.abs(table[:, box : box + 4]).max() < 2
-        units = seen.pictures.shape[:1:-1] if fractions else (1, 1)
-        return cls(parts, box, chances[0], label, units * 2)
+        fractions = np.abs(rows[:, columns[0] :][:, :4]).max() < 2
+        return cls(parts, *columns, (seen.pictures.shape[:1:-1] if fractions else (1, 1)) * 2)
 
     def answers(self, outputs: Outputs, samples: int, voting: bool = False) -> Sequence[Boxes]:
         parts = [outputs[k] for k in self.parts]
@@ -64,6 +59,20 @@ class DetectList(Detections):
             corners = rows[:, self.box : self.box + 4] * self.units_of_box
             found.append(Boxes(corners, classes.astype(np.int64), rows[:, self.chance]))
         return found
+
+
+def _columns(rows: np.ndarray) -> tuple[int, int, int | None] | None:
+    """Return the columns at which the box starts, of the score, and of any class."""
+    whole = (rows == rows.round()).all(0)
+    within = ((rows >= 0) & (rows <= 1)).all(0)
+    rising = (rows[:, 2:] >= rows[:, :-2]).mean(0) > 0.98
+    columns = range(int(len(whole) == 7 and whole[0]), len(whole))  # Seven begin with the sample.
+    for box in sorted(columns[:-3], key=lambda k: whole[k : k + 4].sum()):
+        others = [k for k in columns if not box <= k < box + 4]
+        chances = [k for k in others if within[k] and not whole[k]]
+        if rising[box : box + 2].all() and chances:
+            return box, chances[0], max((k for k in others if whole[k]), default=None)
+    return None
 
 
 def _table(parts: Outputs, shape: tuple[int, ...]) -> np.ndarray:

@@ -9,10 +9,11 @@ import numpy as np
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.targets import Target
 from halfbyte.tasks.classify import class_numbers, is_class_number
-from halfbyte.tasks.regress import are_coordinates, skew
 from halfbyte.tasks.task import Array, Columns, Evidence, Outputs, Task, Truth
+from halfbyte.tasks.vectors import are_coordinates, are_shares, drift, favour_some
 
 _USUAL_LENGTH = 64  # Embeddings come in multiples of it, and classes seldom do.
+_LEAST_DRIFT = 0.01
 _FALSE_ACCEPTS = 0.01
 _MOST_PAIRS = 1 << 22
 
@@ -31,7 +32,7 @@ class Embed(Task):
             return None
         if seen.named:
             return cls()
-        if np.allclose(y.sum(1), 1, atol=1e-2) and y.min() >= 0:  # One sure class has length 1.
+        if are_shares(y):  # One sure class has length 1.
             return None
         if np.allclose(np.linalg.norm(y, axis=1), 1, atol=5e-3):
             return cls()
@@ -40,8 +41,8 @@ class Embed(Task):
             return None
         if seen.truth and (labels is None or (y.argmax(1) == labels).mean() > 0.2):
             return None
-        # Logits have a tail of likely classes. Features that follow a ReLU have one too.
-        return cls() if skew(y) < 0.25 or y.min() >= 0 else None
+        logits = favour_some(y) or drift(y) < _LEAST_DRIFT
+        return cls() if y.min() >= 0 or not logits else None  # A ReLU also leaves a tail.
 
     def errors(self, got: Sequence[Array], wanted: Sequence[Array]) -> list[Array]:
         return [_directions(got[0]) - _directions(wanted[0])]

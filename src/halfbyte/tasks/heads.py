@@ -22,6 +22,8 @@ _LEAST_CANDIDATES = 16
 _SPARSE = 0.1  # Most of a picture is background, so a score's mean is below this.
 _SPARSE_LOGIT = -2.5
 _ANCHORS = 3
+_COCO_WIDTH = _ANCHORS * (5 + 80)
+_EDGE_BINS = (32, 64, 68)  # A distribution for each of a box's edges, as in NanoDet and YOLOv8.
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,37 @@ def find_levels(seen: Evidence, told: bool) -> list[Level] | None:
     if max(by_count) < _LEAST_CANDIDATES:
         return None
     outputs = [y[:4].astype(np.float32) for y in seen.outputs]
+    pyramid = len(by_count) > 1
+    if pyramid and len({y.ndim for y in outputs}) > 1:
+        return None
+    told = told or (pyramid and seen.pictures is not None and all(map(_is_anchored, outputs)))
     levels = [
         _separate(fields, outputs, told)
         if len(fields) > 1
-        else _joined(fields[0], outputs, told, len(by_count) > 1)
+        else _joined(fields[0], outputs, told, pyramid)
         for fields in by_count.values()
     ]
     return None if None in levels else list(filter(None, levels))
 
 
+def _is_anchored(y: np.ndarray) -> bool:
+    """Say whether the shape alone shows a YOLO head."""
+    return y.shape[1] == _ANCHORS if y.ndim == 5 else y.ndim == 4 and _COCO_WIDTH in y.shape[1::2]
+
+
+def _is_grid(sides: Sequence[int], seen: Evidence) -> bool:
+    """Say whether rows and columns are in the input's proportions."""
+    if seen.pictures is None:
+        return False
+    height, width = seen.pictures.shape[2:]
+    return sides[0] <= height and abs(sides[0] * width / height - sides[1]) <= 1
+
+
 def _axis(y: np.ndarray, seen: Evidence) -> int | None:
     """Return the axis of the attributes."""
     if y.ndim == 3 and y.size:
+        if len(seen.outputs) == 1 and _is_grid(y.shape[1:], seen):
+            return None  # One map.
         first = 1 if y.shape[1] < y.shape[2] else -1
         # At a coarse stride there may be fewer candidates than classes.
         others = [x.shape[1:] for x in seen.outputs if x.ndim == 3 and x.shape != y.shape]
@@ -94,9 +115,8 @@ def _axis(y: np.ndarray, seen: Evidence) -> int | None:
         return -1
     if y.ndim != 4 or seen.pictures is None or not y.size:
         return None
-    height, width = seen.pictures.shape[2:]
-    for axis, (rows, columns) in ((1, y.shape[2:]), (-1, y.shape[1:3])):
-        if rows <= height / 2 and abs(rows * width / height - columns) <= 1:
+    for axis, sides in ((1, y.shape[2:]), (-1, y.shape[1:3])):
+        if _is_grid(sides, seen) and sides[0] <= seen.pictures.shape[2] / 2:
             return axis
     return None
 
@@ -120,23 +140,30 @@ def _joined(field: Field, outputs: Sequence[np.ndarray], told: bool, pyramid: bo
     listed = outputs[field.output].ndim == 3
     if width < 5:
         return None
-    if listed and (count := _run(within[4:])) and (told or sparse[4] or not within[:4].all()):
+    boxed = not sparse[:2].any() and (told or sparse[4] or not within[:4].all())
+    if listed and boxed and (count := _run(within[4:])):
         rest = (field.part(4 + count, None),) if 4 + count < width else ()
-        if count > 1 and _has_objectness(table[..., 4 : 4 + count], field.axis == -1):
+        scores: tuple[Field, ...] = (field.part(4, 4 + count),)
+        if count > 1 and (table[..., 4] == 1).all():  # YOLOv6 fills the objectness with ones.
+            scores = (field.part(5, 4 + count),)
+        elif count > 1 and _has_objectness(table[..., 4 : 4 + count], field.axis == -1):
             scores = field.part(4, 5), field.part(5, 4 + count)
-            return Level(scores, (field.part(0, 4), *rest))
-        return Level((field.part(4, 4 + count),), (field.part(0, 4), *rest))
+        return Level(scores, (field.part(0, 4), *rest))
     each = width // _ANCHORS
     if outputs[field.output].ndim == 4 and width % _ANCHORS == 0 and each >= 5:
         repeats = sparse[4::each].all() and not sparse[each : each + 4].any()
         if repeats or (told and not sparse.any()):
             return _with_objectness(replace(field, anchors=_ANCHORS), 4, 0, within[:each])
-    if (sparse[4] and not sparse[:4].any()) or (told and not sparse.any()):
+    # In a head, all the scores have been through a sigmoid or none has. Features are mixed.
+    alike = [(within[5:] == within[k]).all() for k in (0, 4)]
+    if (sparse[4] and not sparse[:4].any() and (told or alike[1])) or (told and not sparse.any()):
         return _with_objectness(field, 4, 0, within)
-    if sparse[0] and not sparse[1:5].any():
+    stands_out = sparse[0] or (within[0] and not within[1:5].any() and width > 5)
+    if stands_out and not sparse[1:5].any() and (told or alike[0]):
         return _with_objectness(field, 0, 1, within)
     for count, first in ((_run(sparse[::-1]), False), (_run(sparse), True)):
-        if count and width - count >= 4 and (pyramid or told):
+        binned = listed and width - count in _EDGE_BINS
+        if count and width - count >= 4 and (pyramid or told or binned):
             start = 0 if first else width - count
             box = field.part(count, None) if first else field.part(0, start)
             return Level((field.part(start, start + count, not within[start]),), (box,))

@@ -42,9 +42,16 @@ class Restore(Task):
         if not (seen.named or _resembles(np.moveaxis(y, axis, 1), seen.pictures)):
             return None
         least, most = np.quantile(y[:, ::3, ::3] if axis == 3 else y[..., ::3, ::3], [0.02, 0.98])
-        if most > 8:
+        if most > 4:
             return cls(axis, 0, 255)
         return cls(axis, -1 if least < -0.25 else 0, 1)
+
+    def keeps_levels(self, output: np.ndarray, levels: np.ndarray, span: float) -> bool:
+        """Say whether outputs have the brightness and contrast of their inputs, whose `levels` have
+        the channels first and lie `span` apart from black to white."""
+        ours, theirs = (_blocks(x).std() for x in (np.moveaxis(output, self.axis, 1), levels))
+        as_bright = abs(output.mean(dtype=float) - levels.mean(dtype=float)) < 0.05 * span
+        return bool(as_bright and abs(ours - theirs) < 0.2 * theirs + span / 255)
 
     def errors(self, got: Sequence[Array], wanted: Sequence[Array]) -> list[Array]:
         """The same noise costs more dB where the float model's own error is small, and that error

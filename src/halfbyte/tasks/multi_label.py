@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from halfbyte.data.targets import Target
 from halfbyte.tasks.classify import check_numbering, class_numbers, is_class_number
-from halfbyte.tasks.regress import are_coordinates, stacked
+from halfbyte.tasks.regress import stacked
 from halfbyte.tasks.task import (
     Array,
     Columns,
@@ -20,6 +21,7 @@ from halfbyte.tasks.task import (
     library,
     sigmoid,
 )
+from halfbyte.tasks.vectors import are_coordinates, are_shares
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,6 @@ class MultiLabel(Task):
     count: int
     probabilities: bool
     labelled_metric: str = "top-1"
-    units: ClassVar = {}
 
     @classmethod
     def recognise(cls, seen: Evidence) -> Self | None:
@@ -40,7 +41,7 @@ class MultiLabel(Task):
         count, targets = y.shape[1], seen.targets
         within = 0 <= y.min() <= y.max() <= 1
         probabilities = any(seen.sigmoids) or bool(within and count == 1 and seen.named)
-        if count > 1 and within and np.allclose(y.sum(1), 1, atol=1e-2) and not probabilities:
+        if count > 1 and are_shares(y) and not probabilities:
             return None
         if targets is not None and targets.shape[1] == count:
             one_hot = count > 1 and (targets.sum(1) == 1).all() and not probabilities
@@ -54,8 +55,8 @@ class MultiLabel(Task):
         numbered = count == 1 or seen.labels is not None
         return cls(count, probabilities, "top-1" if numbered else "F1") if found else None
 
-    @property
-    def classes(self) -> int:  # type: ignore[override]
+    @cached_property
+    def classes(self) -> int:
         return max(self.count, 2)
 
     def _chances(self, y: Array) -> Array:
@@ -78,16 +79,11 @@ class MultiLabel(Task):
         q, columns = self._chances(got[0].astype(np.float64)), {}
         if wanted is not None:
             p = self._chances(wanted[0].astype(np.float64))
-            terms = (a * np.log((a + 1e-12) / (b + 1e-12)) for a, b in ((p, q), (1 - p, 1 - q)))
-            columns = {"KL": sum(terms).sum(1), "same": self._points(q, p > 0.5)}  # type: ignore[union-attr]
+            terms = [a * np.log((a + 1e-12) / (b + 1e-12)) for a, b in ((p, q), (1 - p, 1 - q))]
+            columns = {"KL": np.sum(terms, (0, 2)), "same": self._points(q, p > 0.5)}
         if truth and self.labelled_metric == "top-1":
             choice, label = self._choices(q), class_numbers(truth)
-            return {
-                **columns,
-                "choice": choice,
-                "label": label,
-                "points": 100.0 * (choice == label),
-            }
+            return columns | {"choice": choice, "label": label, "points": 100.0 * (choice == label)}
         right = self._points(q, stacked(truth, q) > 0.5) if truth else columns["same"]
         return {**columns, "points": right}
 

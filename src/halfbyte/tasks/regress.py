@@ -9,8 +9,7 @@ from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.targets import Target
 from halfbyte.tasks.signal import Signal, channel_spreads
 from halfbyte.tasks.task import Columns, Evidence, Outputs, Truth, array_of
-
-_LEAST_COORDINATES = 8
+from halfbyte.tasks.vectors import are_coordinates
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,20 +51,6 @@ class Regress(Signal):
 
     def score(self, columns: Columns) -> float:
         return abs(self.merit(columns))
-
-
-def are_coordinates(vectors: np.ndarray) -> bool:
-    """Places in a picture are many and positive, and none stands out as a likely class does."""
-    many = vectors.shape[1] >= _LEAST_COORDINATES
-    return bool(many and (vectors > 0).mean() > 0.98 and skew(vectors) < 0.3) and not (
-        np.allclose(vectors.sum(1), 1, atol=1e-2)
-    )
-
-
-def skew(vectors: np.ndarray) -> float:
-    """Return the mean skewness of the rows."""
-    centred = vectors - vectors.mean(1, keepdims=True)
-    return float(((centred**3).mean(1) / (centred.std(1) ** 3 + 1e-300)).mean())
 
 
 def stacked(truth: Truth, output: np.ndarray) -> np.ndarray:

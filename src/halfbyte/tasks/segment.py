@@ -15,6 +15,7 @@ _VOID = 255  # The usual mark of pixels that do not count.
 _MOST_CLASSES = 255
 _COARSEST = 8  # Input pixels to one of the output's.
 _SURE, _SMOOTH = 0.8, 0.85
+_SLOPES = 4  # Doubtful pixels to each that is surely inside. A Gaussian peak has twenty.
 _TEMPERATURE = 1.5  # As for classes: unseen pictures leave more pixels in doubt.
 
 
@@ -36,7 +37,7 @@ class Segment(Task):
         if len(seen.outputs) > 1 or len(y) != seen.samples or y.ndim not in (3, 4) or not y.size:
             return None
         covers = seen.pictures is not None and _covers(y, seen.pictures)
-        if y.dtype.kind in "iub":
+        if y.dtype.kind in "iub" or (any(seen.selected) and (y == y.round()).all()):
             small = 0 <= y.min() <= y.max() < _MOST_CLASSES and np.squeeze(y[0]).ndim == 2
             return cls(None, _MOST_CLASSES, False) if small and (told or covers) else None
         if seen.output is None or not (told or covers):
@@ -45,14 +46,26 @@ class Segment(Task):
         count, within = maps.shape[1], y.min() >= 0 and y.max() <= 1
         shares = np.allclose(maps.sum(1), 1, atol=1e-2) if count > 1 else any(seen.sigmoids)
         task = cls(axis, max(count, 2), bool(within and (shares or told or count == 1)))
-        if told or (within and shares and not seen.truth):
+        if told or (within and shares and count > 1 and not seen.truth):
             return task
         if count > _MOST_CLASSES or (seen.targets is not None and seen.labels is None):
             return None
-        # Regions of sure pixels tell a segmenter's logits from features, depths or heatmaps.
-        chances, masks = task._chances(y[:4], 1), task._masks(y[:4])
-        smooth = (masks[:, 1:] == masks[:, :-1]).mean() > _SMOOTH and np.ptp(masks) > 0
-        return task if smooth and chances.max(1).mean() > _SURE else None
+        return task if task._shows_regions(y[:4].astype(np.float32)) else None
+
+    def _shows_regions(self, y: np.ndarray) -> bool:
+        """Regions of sure pixels tell a segmenter's scores from features, depths or heatmaps."""
+        maps, chances, masks = _maps(y, self.axis or 0), self._chances(y, 1), self._masks(y)
+        if maps.shape[1] == 1:  # A mask has sharp edges, where a peak or a depth has slopes.
+            inside, doubtful = (chances[:, 1] > 0.9).mean(), (chances.max(1) < 0.9).mean()
+            if doubtful > _SLOPES * inside + 1e-3:
+                return False
+        elif maps.shape[1] == 2:  # One logit falls as the other rises. Those of a flow do not.
+            centred = maps - maps.mean((0, 2, 3), keepdims=True)
+            if centred.sum(1).var() > 0.2 * np.diff(centred, axis=1).var():
+                return False
+        varied = np.ptp(masks) > 0 or self.probabilities
+        smooth = (masks[:, 1:] == masks[:, :-1]).mean() > _SMOOTH
+        return bool(varied and smooth and chances.max(1).mean() > _SURE)
 
     def _chances(self, y: Array, temperature: float) -> Array:
         """Return [samples, classes, height, width]."""
@@ -83,15 +96,27 @@ class Segment(Task):
         self, got: Outputs, wanted: Outputs | None, truth: Truth | None, samples: int
     ) -> Columns:
         rights = map(self._mask, truth) if truth else self._masks((wanted or got)[0])
-        shared, either = np.zeros((2, samples, self.count), np.int64)
+        counts = np.zeros((5, samples, self.count), np.int64)
         for row, (found, right) in enumerate(zip(self._masks(got[0]), rights, strict=True)):
             counted = right != IGNORED
             found, right = resized(found, right.shape)[counted], right[counted]
-            ours, theirs, shared[row] = (
-                np.bincount(x, minlength=self.count) for x in (found, right, right[found == right])
-            )
-            either[row] = ours + theirs - shared[row]
-        return {"shared": shared, "either": either}
+            met = (found[found + shift == right] for shift in ((0, 1, -1) if truth else (0,)))
+            for kind, classes in enumerate((found, right, *met)):
+                counts[kind, row] = np.bincount(classes, minlength=self.count)[: self.count]
+        ours, theirs, shared, above, below = counts
+        either = ours + theirs - shared
+        return {"shared": shared, "either": either, "found": ours, "above": above, "below": below}
+
+    def check_labels(self, columns: Columns, source: str) -> None:
+        found, shared = columns["found"].sum(0), columns["shared"].sum()
+        for way in ("above", "below"):
+            met = columns[way].sum(0)
+            mostly = (met > 0.7 * found) & (met > 0.01 * found.sum())
+            if mostly.sum() > 1 and met.sum() > 4 * shared:
+                raise HalfbyteError(
+                    f"the classes in {source} are one {way} the model's; number them as the model "
+                    "does, from 0"
+                )
 
     def _mask(self, target: Target) -> np.ndarray:
         mask = array_of(target).squeeze()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from halfbyte.data.targets import Target
+from halfbyte.data.targets import Boxes, Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,8 +82,13 @@ class Evidence:
     @property
     def labels(self) -> np.ndarray | None:
         """The truth, if it is a whole number for each sample."""
-        whole = (x := self.targets) is not None and x.dtype.kind in "iub" and x.shape[1] == 1
-        return x[:, 0] if whole and x is not None else None
+        x = self.targets
+        return x[:, 0] if x is not None and x.dtype.kind in "iub" and x.shape[1] == 1 else None
+
+    @property
+    def expects_boxes(self) -> bool:
+        """Whether the user has named the task, or the labels are boxes."""
+        return self.named or any(isinstance(x.value, Boxes) for x in self.truth or ())
 
 
 class Task(ABC):
@@ -148,7 +153,9 @@ class Task(ABC):
 
     def merit(self, columns: Columns) -> float:
         """Return the figure whose fall is the drop. Higher is better."""
-        return float(np.mean(self.points(columns)))  # type: ignore[arg-type]
+        points = self.points(columns)
+        assert points is not None
+        return float(points.mean())
 
     def score(self, columns: Columns) -> float:
         """Return the metric as users know it."""
