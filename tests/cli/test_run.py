@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch, capsys):
     def call(model, line, status=0):
         onnx.save(model, "m.onnx")
         with pytest.raises(SystemExit) as stop:
-            main(f"run m.onnx {line} --mean 0 --std 1 --threads 1".split())
+            main(f"run m.onnx --mean 0 --std 1 --threads 1 {line}".split())
         out, error = capsys.readouterr()
         assert (stop.value.code or 0) == status, error
         if status:
@@ -99,6 +99,16 @@ def test_a_restored_picture_has_its_colours_and_no_padding(run):
     wanted = np.asarray(WIDE).repeat(2, 0).repeat(2, 1)
     np.testing.assert_array_equal(Image.open("out.png"), wanted)
     assert "give -o OUT.png" in run(squares.enlarger(), "wide.png", 1)
+
+
+@pytest.mark.parametrize(
+    ("levels", "greys"), [("--mean 0.5 --std 0.5", (150, 240)), ("--std 1/255", (1, 3))]
+)
+def test_a_bright_or_dark_picture_keeps_the_inputs_range(run, levels, greys):
+    given = picture((32, 32), ((greys[0],) * 3, (0, 0, 16, 16)), background=(greys[1],) * 3)
+    given.save("grey.png")
+    run(squares.enlarger(), f"grey.png {levels} -o out.png")
+    np.testing.assert_array_equal(np.asarray(Image.open("out.png"))[::2, ::2], given)
 
 
 def test_vectors(run):

@@ -38,19 +38,21 @@ class Coding:
         middle, spread = np.median(table[..., :2]), table[..., :2].std()
         in_pixels = middle > min(3, min(size) / 8)
         inside = (np.abs(table - 0.5) < 0.8).mean() > 0.98
-        if in_pixels or (inside and abs(middle - 0.5) < 0.2 and spread > 0.15):
-            corners = (table[..., 2:] >= table[..., :2]).mean() > 0.98
-            # Candidates go row by row, so y changes less from one to the next than x does.
-            across, down = np.abs(np.diff(table[..., :2].mean(0), axis=0)).mean(0)
-            units = (1, 1) if in_pixels else (width, height)
-            return cls(bool(corners), units, bool(corners and down > 3 * across))
-        for strides in _PYRAMIDS if objectness else ():
-            shapes = [(-(-height // x), -(-width // x)) for x in strides]
-            if sum(rows * columns for rows, columns in shapes) == table.shape[1]:
-                pairs = zip(strides, shapes, strict=True)
-                cells = [(x, y, stride) for stride, shape in pairs for y, x in np.ndindex(shape)]
-                return cls(cells=np.array(cells, np.float32))
-        return None
+        fractions = inside and abs(middle - 0.5) < 0.2 and spread > 0.15
+        corners = (table[..., 2:] >= table[..., :2]).mean() > 0.98
+        placed = in_pixels or (fractions and corners)
+        cells = _cells(size, table.shape[1]) if objectness and not placed else None
+        if cells is not None:
+            # Offsets may also lie in 0..1, but fractions follow their cells across the picture.
+            places = (cells[:, :2] + 0.5) * cells[:, 2:] / (width, height)
+            if not fractions or np.abs(table[..., :2] - places).mean() > 0.2:
+                return cls(cells=cells)
+        if not (in_pixels or fractions):
+            return None
+        # Candidates go row by row, so y changes less from one to the next than x does.
+        across, down = np.abs(np.diff(table[..., :2].mean(0), axis=0)).mean(0)
+        units = (1, 1) if in_pixels else (width, height)
+        return cls(bool(corners), units, bool(corners and down > 3 * across))
 
     def decode(self, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Return the corners, in the input's pixels, of these rows of [candidates, 4]."""
@@ -71,6 +73,16 @@ class Coding:
         sizes = abs(sizes) + 1 / max(self.units)
         # A change of size moves each edge by half.
         return change / arrays.concatenate([sizes, sizes * (1 if self.corners else 2)], -1)
+
+
+def _cells(size: Sequence[int], count: int) -> np.ndarray | None:
+    """Return the column, row and stride of each cell of a usual pyramid that has so many."""
+    for strides in _PYRAMIDS:
+        shapes = {stride: tuple(-(-side // stride) for side in size) for stride in strides}
+        if sum(rows * columns for rows, columns in shapes.values()) == count:
+            cells = [(x, y, own) for own, shape in shapes.items() for y, x in np.ndindex(shape)]
+            return np.array(cells, np.float32)
+    return None
 
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
