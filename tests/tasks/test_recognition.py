@@ -121,7 +121,7 @@ def test_an_empty_list_is_a_detectors_only_if_told():
         "NanoDet": [joined(SCORES, extra(32))],
         "FastestDet": by_stride(joined(0.2 + OBJECTNESS / 2, extra(4), GIVEN_OBJECT))[:1],
         "rotated": [turned(joined(V8, extra(1)))],
-        "untrained, 255 wide": by_stride(extra(255) / 9),
+        "untrained, 255 wide": by_stride(extra(255) / 99 + noise(255) / 9),
         "untrained, five axes": [noise(*y.shape) / 9 for y in FIVE_AXES],
     }
 )

@@ -21,6 +21,7 @@ from halfbyte.tasks.task import Array, Evidence, sigmoid
 _LEAST_CANDIDATES = 16
 _SPARSE = 0.1  # Most of a picture is background, so a score's mean is below this.
 _SPARSE_LOGIT = -2.5
+_UNTRAINED = 2
 _ANCHORS = 3
 _COCO_WIDTH = _ANCHORS * (5 + 80)
 _EDGE_BINS = (32, 64, 68)  # A distribution for each of a box's edges, as in NanoDet and YOLOv8.
@@ -149,6 +150,8 @@ def _joined(field: Field, outputs: Sequence[np.ndarray], told: bool, pyramid: bo
         elif count > 1 and _has_objectness(table[..., 4 : 4 + count], field.axis == -1):
             scores = field.part(4, 5), field.part(5, 4 + count)
         return Level(scores, (field.part(0, 4), *rest))
+    if told and not within.all() and np.abs(table).max() < _UNTRAINED:
+        within = sparse = np.zeros(width, bool)  # Such logits lie in 0..1 only by chance.
     each = width // _ANCHORS
     if outputs[field.output].ndim == 4 and width % _ANCHORS == 0 and each >= 5:
         repeats = sparse[4::each].all() and not sparse[each : each + 4].any()
