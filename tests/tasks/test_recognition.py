@@ -230,7 +230,7 @@ def test_vectors(output, options, described, metric):
     assert (found.described, found.lead.labelled_metric) == (described, metric)
 
 
-@pytest.mark.parametrize("width", [1, 2, 6])
+@pytest.mark.parametrize("width", [1, 2, 6, 10, 63, 200])
 def test_a_vector_in_doubt_has_no_metric(width):
     with pytest.raises(HalfbyteError, match="give --task"):
         tasks(5 * noise(16, width)).require_metric("--max-drop")
