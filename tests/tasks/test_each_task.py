@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import squares
-from models import run, weights
+from models import parsed, run, weights
 
 import halfbyte
 
@@ -44,6 +44,15 @@ def test_a_drop_is_held_without_labels_and_the_file_remembers_its_task(name):
     assert drop["points"] <= 5 and "float" in drop["measure"]
     scores = halfbyte.evaluate(result, X, reference=model)
     assert (scores.task, scores.measure) == (task, drop["measure"])
+
+
+def test_layers_are_ranked_by_the_loss_where_boxes_cannot_be_decoded():
+    text = """g (float[N,3,64,64] x) => (float[N,7,8,8] y) {
+        a = Conv<strides=[8,8]>(x, w)  b = Relu(a)  y = Conv(b, v, bias) }"""
+    bias = [0, 0, 0, 0, -5, -4, -4.0]
+    model = parsed(text, w=weights(8, 3, 8, 8), v=weights(7, 8, 1, 1), bias=bias)
+    found = halfbyte.sensitivity(model, X)
+    assert found.measure == "loss" and [x.drop > 0 for x in found.layers] == [True, True]
 
 
 def test_a_regressor_with_no_targets_is_not_judged_by_its_largest_output():

@@ -169,5 +169,6 @@ def _first(seen: Evidence, name: str | None) -> Task | None:
 
 def unit(measure: str) -> str:
     """Return the words that follow a number of points in this measure."""
-    units = {name: words for kind in (*TASKS, LossOnly) for name, words in kind.units.items()}
+    kinds: list[type[Task]] = [*TASKS, LossOnly]
+    units = {name: words for kind in kinds for name, words in kind.units.items()}
     return (units | {"metric": "points of your metric"}).get(measure) or f"points of {measure}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -43,6 +42,7 @@ class Classify(Task):
     probabilities: bool = False
     otherwise: Signal | None = None
     measured: bool = True
+    sure: bool = True
 
     @classmethod
     def recognise(cls, seen: Evidence) -> Self | None:
@@ -53,11 +53,7 @@ class Classify(Task):
         if told or task.probabilities or _are_logits(y):
             return task
         guard = Signal(channel_spreads(seen.outputs[0]))
-        return cls(task.classes, False, guard, task.classes >= _LEAST_CLASSES)
-
-    @cached_property
-    def sure(self) -> bool:
-        return self.otherwise is None
+        return cls(task.classes, False, guard, measured=task.classes >= _LEAST_CLASSES, sure=False)
 
     def log_chances(self, scores: np.ndarray) -> np.ndarray:
         """Return log-probabilities as [samples, classes]."""

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -84,6 +83,8 @@ class Detections(Task):
         return boxes.mean_average_precision(found, truth)
 
     def score(self, columns: Columns) -> float:
+        if not self.measured:
+            return self.merit(columns)
         truth = columns["truth"] if "truth" in columns else _confident(columns["float"])
         return boxes.mean_average_precision(columns["found"].tolist(), list(truth))
 
@@ -153,6 +154,7 @@ class Detect(Detections):
     size: tuple[int, ...]
     count: int = 0
     mass: float = 1.0
+    measured: bool = True
 
     @classmethod
     def recognise(cls, seen: Evidence) -> Self | None:
@@ -165,11 +167,7 @@ class Detect(Detections):
         spreads = [[float(x.table(outputs).std()) + 1e-6 for x in own.geometry] for own in levels]
         chances = [level.chances(outputs) for level in levels]
         mass = sum(float(x.max(2).sum(1).mean()) for x in chances)
-        return cls(levels, coding, spreads, size, chances[0].shape[2], max(mass, 1))
-
-    @cached_property
-    def measured(self) -> bool:
-        return self.coding is not None
+        return cls(levels, coding, spreads, size, chances[0].shape[2], max(mass, 1), bool(coding))
 
     def errors(self, got: Sequence[Array], wanted: Sequence[Array]) -> list[Array]:
         arrays, parts = library(got[0]), []

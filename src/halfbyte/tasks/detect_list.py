@@ -63,8 +63,8 @@ class DetectList(Detections):
 
 def _columns(rows: np.ndarray) -> tuple[int, int, int | None] | None:
     """Return the columns at which the box starts, of the score, and of any class."""
-    whole = (rows == rows.round()).all(0)
-    within = ((rows >= 0) & (rows <= 1)).all(0)
+    whole = np.all(rows == rows.round(), axis=0)
+    within = (rows.min(0) >= 0) & (rows.max(0) <= 1)
     rising = (rows[:, 2:] >= rows[:, :-2]).mean(0) > 0.98
     columns = range(int(len(whole) == 7 and whole[0]), len(whole))  # Seven begin with the sample.
     for box in sorted(columns[:-3], key=lambda k: whole[k : k + 4].sum()):

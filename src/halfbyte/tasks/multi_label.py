@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +33,9 @@ class MultiLabel(Task):
     probabilities: bool
     labelled_metric: str = "top-1"
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "classes", max(self.count, 2))
+
     @classmethod
     def recognise(cls, seen: Evidence) -> Self | None:
         if (y := seen.vectors) is None:
@@ -54,10 +56,6 @@ class MultiLabel(Task):
             found = probabilities and not (are_coordinates(y) and (y * (1 - y)).mean() > 0.15)
         numbered = count == 1 or seen.labels is not None
         return cls(count, probabilities, "top-1" if numbered else "F1") if found else None
-
-    @cached_property
-    def classes(self) -> int:
-        return max(self.count, 2)
 
     def _chances(self, y: Array) -> Array:
         rows = y.reshape(len(y), -1)
@@ -103,7 +101,7 @@ class MultiLabel(Task):
 
     def check_labels(self, columns: Columns, source: str) -> None:
         if "label" in columns:
-            check_numbering(columns["choice"], columns["label"], self.classes, source)
+            check_numbering(columns["choice"], columns["label"], max(self.count, 2), source)
 
     def least_error(self, columns: Columns, drop: float) -> float:
         return 100 / len(columns["points"])
