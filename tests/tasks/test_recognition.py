@@ -21,6 +21,7 @@ from heads import (
 from models import noise
 
 from halfbyte import HalfbyteError
+from halfbyte.scoring.evaluator import Evaluator
 from halfbyte.tasks.boxes import above
 from halfbyte.tasks.task import sigmoid
 
@@ -230,10 +231,20 @@ def test_vectors(output, options, described, metric):
     assert (found.described, found.lead.labelled_metric) == (described, metric)
 
 
-@pytest.mark.parametrize("width", [1, 2, 6, 10, 63, 200])
-def test_a_vector_in_doubt_has_no_metric(width):
+@pytest.mark.parametrize("width", [1, 2, 6, 9])
+def test_a_short_vector_in_doubt_has_no_metric(width):
     with pytest.raises(HalfbyteError, match="give --task"):
         tasks(5 * noise(16, width)).require_metric("--max-drop")
+
+
+@pytest.mark.parametrize("width", [10, 63, 200])
+def test_a_long_vector_in_doubt_must_hold_its_drop_as_classes_and_as_numbers(width):
+    wanted = 5 * noise(64, width)
+    evaluator = Evaluator(tasks(wanted))
+    shifted, jumbled = wanted + 2.5, np.where(wanted == wanted.max(1)[:, None], wanted - 2, wanted)
+    drops = [evaluator.evaluate([([y], [wanted], 64, None)]).drop() for y in (shifted, jumbled)]
+    assert [x["measure"] for x in drops] == ["noise", "agreement"]
+    assert drops[0]["points"] == pytest.approx(25, rel=0.15)
 
 
 def test_several_heads():

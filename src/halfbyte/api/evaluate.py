@@ -114,6 +114,10 @@ def _batch_size(sample: Feeds, model: Runner, reference: Runner | None) -> int:
 
 def _nothing_to_score(tasks: Tasks, folders: int | None, target: Target | None) -> str:
     task = tasks.lead
+    if task.name == "detect" and not task.measured:
+        return (
+            "this detector's boxes cannot be decoded from its outputs; give --metric or --reference"
+        )
     if target is not None:
         return (
             f"{target.source} is no label for a model whose task is {task.name}; give --task, "

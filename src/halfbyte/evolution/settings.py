@@ -1,6 +1,6 @@
 """The settings of an `evolve` run that shape its result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -30,7 +30,8 @@ class EvolutionSettings(Seeded):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "steps", tuple(self.steps))
+        steps = self.steps if isinstance(self.steps, Iterable) else [self.steps]
+        object.__setattr__(self, "steps", tuple(steps))
         if self.fitness not in ("layer", "model"):
             raise HalfbyteError(f"--fitness is {self.fitness}; give layer or model")
         if self.fitness == "layer" and not self.seeding:

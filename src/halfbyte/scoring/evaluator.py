@@ -243,6 +243,9 @@ class Evaluation:
         if not self._metric:
             others = zip(self.parts[1:], reference.parts[1:], strict=True)
             pairs += [x for x in others if x[0].task.measured or not self.tasks.lead.measured]
+            for own in zip(self.parts, reference.parts, strict=True):
+                if (other := own[0].task.otherwise) and other.distance in own[0].columns:
+                    pairs.append((own[0].read_as(other), own[1].read_as(other)))
         ours, theirs = max(pairs, key=lambda pair: pair[1].merit - pair[0].merit)
         points, spread = theirs.merit - ours.merit, _INTERVAL * ours.standard_error(theirs)
         return Drop(points=points, uncertainty=spread, measure=ours.measure, samples=self.samples)

@@ -64,6 +64,9 @@ class TaskPoints(Points):
         if not task.measured and task.distance == "loss":
             self.measure = task.distance
 
+    def read_as(self, task: Task) -> "TaskPoints":
+        return TaskPoints(task, self.columns, None)
+
     def merit_of(self, rows: np.ndarray) -> float:
         return self.task.merit({name: column[rows] for name, column in self.columns.items()})
 

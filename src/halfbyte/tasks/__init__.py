@@ -93,7 +93,7 @@ class Tasks:
         """Raise unless there is a metric to hold."""
         # A detector may give its raw heads beside the boxes that it decodes from them.
         others = (x for x, _ in self.parts if not x.name == self.lead.name == Detect.name)
-        if self.lead.measured and (self.named or all(x.measured and x.sure for x in others)):
+        if self.lead.measured and (self.named or all(x.measured for x in others)):
             return
         if self.lead.name == Detect.name and not self.lead.measured:
             raise HalfbyteError(

@@ -25,7 +25,7 @@ _LARGEST_LOGIT = 1e9  # Masked classes are at −inf.
 # With no labels to say so, a vector is surely of classes if it is long and favours some, if it is
 # very long, or if its mean stays put, as training through a softmax leaves it.
 _LEAST_CLASSES, _MANY_CLASSES = 10, 500
-_STEADY_MEAN = 0.1
+_STEADY_MEAN, _LEAST_CONFIDENCE = 0.1, 0.2
 _COLLAPSED_SHARE = 0.5
 
 
@@ -33,7 +33,8 @@ _COLLAPSED_SHARE = 0.5
 class Classify(Task):
     """The loss is KL from the reference. A point is 1% of samples that get the right class.
 
-    A vector that may as well be a regression's has `otherwise` added to its loss.
+    A vector that may as well be a regression's has `otherwise` added to its loss. If it is long and
+    `confident`, a shift of all its values is still taken to do no harm.
     """
 
     name, distance, metric, labelled_metric = "classify", "KL", "agreement", "top-1"
@@ -43,6 +44,7 @@ class Classify(Task):
     otherwise: Signal | None = None
     measured: bool = True
     sure: bool = True
+    confident: bool = True
 
     @classmethod
     def recognise(cls, seen: Evidence) -> Self | None:
@@ -53,7 +55,9 @@ class Classify(Task):
         if told or task.probabilities or _are_logits(y):
             return task
         guard = Signal(channel_spreads(seen.outputs[0]))
-        return cls(task.classes, False, guard, measured=task.classes >= _LEAST_CLASSES, sure=False)
+        long, best = task.classes >= _LEAST_CLASSES, np.exp(task.log_chances(y).max(1))
+        confident = bool(long and np.ptp(y.argmax(1)) and best.mean() > _LEAST_CONFIDENCE)
+        return cls(task.classes, False, guard, measured=long, sure=False, confident=confident)
 
     def log_chances(self, scores: np.ndarray) -> np.ndarray:
         """Return log-probabilities as [samples, classes]."""
@@ -90,6 +94,7 @@ class Classify(Task):
                 "centred_error": np.square(ours - theirs).sum(1),
                 "centred_energy": np.square(theirs).sum(1),
             }
+            rows |= {"noise": self.otherwise.losses(got, wanted, len(p))} if self.otherwise else {}
         # A sample that turns out to have several rows, as frames do, is judged by its first.
         rows = {name: column.reshape(samples, -1)[:, 0] for name, column in rows.items()}
         return rows | ({"label": class_numbers(truth)} if truth else {})
@@ -115,7 +120,7 @@ class Classify(Task):
     def has_collapsed(self, columns: Columns) -> bool | None:
         """A shift of all logits changes no class."""
         share = columns["centred_error"].sum() / (columns["centred_energy"].sum() + 1e-30)
-        return False if self.sure and share <= _COLLAPSED_SHARE else None
+        return False if self.confident and share <= _COLLAPSED_SHARE else None
 
     def answers(self, outputs: Outputs, samples: int) -> Sequence[Any]:
         """Return each class's chance."""

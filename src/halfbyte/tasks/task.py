@@ -111,6 +111,7 @@ class Task(ABC):
     classes: int | None = None
     sure: bool = True
     measured: bool = True
+    otherwise: Task | None = None  # Another reading of a guess, whose drop must hold too.
 
     @classmethod
     @abstractmethod
