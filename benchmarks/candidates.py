@@ -23,6 +23,7 @@ from halfbyte.format.records import Quantization
 from halfbyte.format.writer import write
 from halfbyte.methods.evolution import mutate
 from halfbyte.onnxkit.runtime import Session
+from halfbyte.scoring.evidence import shown_samples, tasks_of
 from halfbyte.scoring.sample_set import SampleSet
 from halfbyte.simulate.rerun import fastest_device
 
@@ -55,10 +56,9 @@ def main(
     gathered = gather(
         reference, images, None, task.preprocessing, Sampling(samples, 0), 0, untracked
     )
-    scored, rng = (
-        SampleSet(gathered, gathered.fitted, reference, 8, False),
-        np.random.default_rng(0),
-    )
+    tasks = tasks_of(reference, shown_samples(gathered)[0], "classify")
+    scored = SampleSet(gathered, gathered.fitted, reference, tasks, 8, False)
+    rng = np.random.default_rng(0)
     threads, device = os.cpu_count() or 1, fastest_device(network, None)
     with connected("local", threads) as ray:
         scorers = {

@@ -20,7 +20,9 @@ from halfbyte._support.errors import HalfbyteError
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import read_samples
 from halfbyte.onnxkit.runtime import model_inputs, open_session
-from halfbyte.scoring.evaluator import Evaluation
+from halfbyte.scoring.evaluator import Compared, Evaluator
+from halfbyte.tasks import Part, Tasks
+from halfbyte.tasks.signal import Signal, channel_spreads
 
 BYTES = {"mean": 0, "std": 1 / 255}
 HALF = {"mean": 0.5, "std": 0.5}
@@ -108,11 +110,16 @@ def head_decibels(model: onnx.ModelProto, small: halfbyte.QuantizedModel, photos
         starts = _before_grid(quantized), exposed(model, "*fc6/Gemm", "input")[0]
         both = zip((quantized, model), starts, strict=True)
         ours, theirs = (run(x, feeds, exposed(x, PYRAMID, "output")) for x in (quantized, model))
-        maps.append((ours, theirs, 1))
+        maps.append((ours, theirs, 1, None))
         ours, theirs = (run(x, {start: regions}, exposed(x, HEADS, "output")) for x, start in both)
-        heads.append((ours, theirs, len(regions)))
-    first, second = (Evaluation.of(batches).scores().snr_db for batches in (maps, heads))
-    return f"maps {first:.1f} dB, box head {second:.1f} dB"
+        heads.append((ours, theirs, len(regions), None))
+    return f"maps {_decibels(maps):.1f} dB, box head {_decibels(heads):.1f} dB"
+
+
+def _decibels(batches: list[Compared]) -> float | None:
+    outputs = enumerate(batches[0][0])
+    signals = Tasks([Part(Signal(channel_spreads(y)), (index,)) for index, y in outputs])
+    return Evaluator(signals).evaluate(batches).scores().snr_db
 
 
 def _before_grid(model: onnx.ModelProto) -> str:
@@ -139,7 +146,8 @@ def main(
     cases["faster_rcnn"] = faster_rcnn, "coco", {"mean": 0, "std": 1, "samples": 16}, 8
     cases["detr"] = detr, "coco", IMAGENET | {"crop": 480, "samples": 32}, 24
     cases["vit"] = vit, "imagenet", HALF | {"crop": 224, "samples": 48}, 150
-    print_header("", "MB", "distance", "integer layers", "ms (float)", "engine speed", "seconds")
+    costs = "integer layers", "ms (float)", "engine speed", "seconds"
+    print_header("", "task", "MB", "distance", *costs)
     for name, (make, folder, options, scored) in cases.items():
         if not any(fnmatch(name, pattern) for pattern in only or ["*"]):
             continue
@@ -147,7 +155,7 @@ def main(
         try:
             small = halfbyte.quantize(model, data / folder / "calibration", **options)
         except HalfbyteError as error:
-            print_row([name, "", f"refused: {error}", "", "", "", ""])
+            print_row([name, "", "", f"refused: {error}", "", "", "", ""])
             continue
         seconds, times = time.perf_counter() - started, small.findings["milliseconds"]
         scores = halfbyte.evaluate(small, photos, model, samples=scored)
@@ -162,7 +170,7 @@ def main(
         timed = halfbyte.bench(small, seconds=1.5, threads=1)["milliseconds"]
         engine = f"{timed['ONNX Runtime'] / timed['halfbyte']:.2f}x"
         integer = f"{sum(kernels)} of {len(kernels)}"
-        print_row([name, sizes, distance, integer, speed, engine, f"{seconds:.0f}"])
+        print_row([name, scores.task, sizes, distance, integer, speed, engine, f"{seconds:.0f}"])
 
 
 if __name__ == "__main__":

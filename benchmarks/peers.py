@@ -12,6 +12,16 @@ from protocol import Predictor, Task, predictor
 from halfbyte.scoring.evaluator import Scores
 
 
+class Reader:
+    """Feeds ONNX Runtime's calibrators one sample at a time."""
+
+    def __init__(self, name: str, samples: np.ndarray) -> None:
+        self._feeds = ({name: sample[None]} for sample in samples)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._feeds, None)
+
+
 def run(
     tool: str, task: Task, output: Path, samples: int, weights: int, activations: int
 ) -> tuple[tuple[float, float], Scores]:
@@ -42,18 +52,12 @@ def onnx_runtime(model: Path, output: Path, samples: np.ndarray, weights: int) -
     ort.quant_pre_process(model, output, skip_symbolic_shape=True)
     prepared = onnx.version_converter.convert_version(onnx.load(output), 21)
     onnx.save(prepared, output)
-    feeds = ({prepared.graph.input[0].name: sample[None]} for sample in samples)
-
-    class Reader(ort.CalibrationDataReader):
-        def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(feeds, None)
-
     layers = [node for node in prepared.graph.node if node.op_type in ("Conv", "Gemm")]
     wide = {"quant_type": ort.QuantType.QInt8, "axis": 0, "reduce_range": True}
     ort.quantize_static(
         output,
         output,
-        Reader(),
+        Reader(prepared.graph.input[0].name, samples),
         per_channel=True,
         activation_type=ort.QuantType.QUInt8,
         weight_type=ort.QuantType.QInt4 if weights == 4 else ort.QuantType.QInt8,

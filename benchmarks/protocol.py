@@ -17,9 +17,12 @@ from halfbyte.api.sources import open_model
 from halfbyte.data.folders import find_images
 from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.data.sources import batches, read_samples
+from halfbyte.data.targets import Target
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import Session, model_inputs
-from halfbyte.scoring.evaluator import Evaluation, Scores
+from halfbyte.scoring.evaluator import Evaluator, Scores
+from halfbyte.tasks import recognise
+from halfbyte.tasks.task import Evidence
 
 CIFAR = "cifar100/resnet32.onnx"
 _CIFAR_LEVELS = {"mean": (0.5070, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2761)}
@@ -85,7 +88,7 @@ class Task:
         levels = [f"--{k}={','.join(map(str, v))}" for k, v in _CIFAR_LEVELS.items()]
         return ["-m", "halfbyte", verb, source, "-o", output, *(levels if self.cifar else [])]
 
-    def _evaluation(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _evaluation(self) -> Iterator[tuple[np.ndarray, list[Target]]]:
         # The ImageNet images are 227×227: a 224 crop takes no further zoom, and a larger one fills.
         side = self.inputs[0].shape[-1]
         framing = self.preprocessing
@@ -93,10 +96,10 @@ class Task:
             framing = Preprocessing(resize=side * 227 // 224).over(framing)
         path = self.root / ("cifar100/test.npz" if self.cifar else "imagenet/eval")
         samples = list(read_samples(path, self.inputs, limit=self.limit, labelled=True))
-        labels = iter([sample.label for sample in samples])
+        labels = iter([Target(np.array(sample.label), sample.source) for sample in samples])
         for feeds in batches((sample.feeds(self.inputs, framing) for sample in samples), 4):
             (images,) = feeds.values()
-            yield images, np.array([next(labels) for _ in images])
+            yield images, [next(labels) for _ in images]
 
     @cached_property
     def _float_outputs(self) -> list[np.ndarray]:
@@ -104,11 +107,13 @@ class Task:
         return [predict(images) for images, _ in self._evaluation()]
 
     def score(self, predict: Predictor) -> Scores:
-        batches, labels = [], []
-        for wanted, (images, own) in zip(self._float_outputs, self._evaluation(), strict=True):
-            batches.append(([predict(images)], [wanted], len(images)))
-            labels.append(own)
-        return Evaluation.of(batches, np.concatenate(labels)).scores()
+        first = self._float_outputs[0]
+        tasks = recognise(Evidence([first], len(first)), "classify")
+        pairs = zip(self._float_outputs, self._evaluation(), strict=True)
+        compared = (
+            ([predict(images)], [wanted], len(images), truth) for wanted, (images, truth) in pairs
+        )
+        return Evaluator(tasks).evaluate(compared).scores()
 
 
 def predictor(path: Path) -> Predictor:
@@ -118,16 +123,20 @@ def predictor(path: Path) -> Predictor:
 
 def measure(arguments: Sequence[object]) -> tuple[float, float]:
     """Run Python in a new process; return its seconds and peak GB, start-up included."""
+    return measure_with_output(arguments)[:2]
+
+
+def measure_with_output(arguments: Sequence[object]) -> tuple[float, float, str]:
     # A forked child inherits its parent's peak, so a small process stands in between.
     relay = (
         "import resource, subprocess, sys;"
-        "subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "subprocess.run(sys.argv[1:], check=True);"
+        "print();print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     started = time.perf_counter()
     command = [sys.executable, "-c", relay, sys.executable, *map(str, arguments)]
-    peak = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    return time.perf_counter() - started, int(peak) * 1024 / 1e9
+    *printed, peak = subprocess.check_output(command, text=True).splitlines()
+    return time.perf_counter() - started, int(peak) * 1024 / 1e9, "\n".join(printed)
 
 
 def latencies(files: Sequence[Path], feeds: Feeds) -> dict[str, list[float]]:
