@@ -104,7 +104,7 @@ def main(
     seeds: Annotated[int, typer.Option(help="Runs of halfbyte to average; 0 leaves it out.")] = 1,
     peer: Annotated[bool, typer.Option(help="Run ONNX Runtime's quantizer too.")] = True,
     keep: Annotated[
-        Path | None, typer.Option(help="Keep and reuse the peer's files in this folder.")
+        Path | None, typer.Option(help="Keep the peer's files here, and reuse any found.")
     ] = None,
     also: Annotated[
         list[Path] | None, typer.Option(help="Add rows for a folder of NAME.onnx.", exists=True)

@@ -35,6 +35,8 @@ _HISTOGRAM_VALUES = 1e9
 # A change must gain more than this share of the error, since most changes cost speed or bytes.
 _LEAST_GAIN = 0.02
 _LEAST_SPEEDUP = 0.05
+# With more of its first layers in float, the file would hardly be int8.
+_MOST_FLOAT_SHARE = 0.1
 
 
 class Settings(NamedTuple):
@@ -42,7 +44,7 @@ class Settings(NamedTuple):
 
     operators: str = "all"
     float_end: str = "nothing"
-    float_first_layer: bool = False
+    float_first_layers: int = 0
     ranges: str = "MinMax"
     reduce_range: bool = not VNNI
     activations: str = "QUInt8"
@@ -51,7 +53,7 @@ class Settings(NamedTuple):
 CHOICES: dict[str, tuple[Any, ...]] = {
     "float_end": ("nothing", "tail", "tail and last layers"),
     "ranges": ("MinMax", "MinMax averaged", *(f"Percentile {x}" for x in PERCENTILES), "Entropy"),
-    "float_first_layer": (False, True),
+    "float_first_layers": (0, 1, 2, 4, 8),
     "reduce_range": (False, True) if VNNI else (True,),
 }
 
@@ -70,21 +72,20 @@ def prepare(source: Path, output: Path) -> onnx.GraphProto:
     return model.graph
 
 
-def excluded(graph: onnx.GraphProto, settings: Settings) -> list[str]:
-    def outermost(nodes: Iterable[onnx.NodeProto], near: str, far: str) -> Iterator[onnx.NodeProto]:
-        """Yield the nodes that have no layer between them and the end where `nodes` begins."""
-        behind = set[str]()
-        for node in nodes:
-            hidden = not behind.isdisjoint(getattr(node, near))
-            if hidden or node.op_type in LAYERS:
-                behind.update(filter(None, getattr(node, far)))
-            if not hidden:
-                yield node
+def layer_places(graph: onnx.GraphProto) -> list[int]:
+    return [index for index, node in enumerate(graph.node) if node.op_type in LAYERS]
 
-    nodes = list(outermost(graph.node, "input", "output")) if settings.float_first_layer else []
-    if settings.float_end != "nothing":
-        end = outermost(reversed(graph.node), "output", "input")
-        nodes += [x for x in end if settings.float_end != "tail" or x.op_type not in LAYERS]
+
+def excluded(graph: onnx.GraphProto, settings: Settings) -> list[str]:
+    count = settings.float_first_layers
+    nodes = list(graph.node[: layer_places(graph)[count]]) if count else []
+    before_layer = set[str]()
+    for node in reversed(graph.node) if settings.float_end != "nothing" else ():
+        layer, inner = node.op_type in LAYERS, not before_layer.isdisjoint(node.output)
+        if layer or inner:
+            before_layer.update(filter(None, node.input))
+        if not inner and not (layer and settings.float_end == "tail"):
+            nodes.append(node)
     return [node.name for node in nodes]
 
 
@@ -123,6 +124,11 @@ def search(source: Path, samples: np.ndarray, judge: Judge, folder: Path) -> dic
         plain = calibrate.TensorsData(ort.CalibrationMethod.MinMax, bounds)
         calibrate.save_tensors_data(plain, folder / f"{method}.json")
 
+    most = max(_MOST_FLOAT_SHARE * len(layer_places(graph)), 1)
+    choices = CHOICES | {
+        "float_first_layers": [x for x in CHOICES["float_first_layers"] if x <= most]
+    }
+
     @cache
     def tried(settings: Settings) -> tuple[float, Path]:
         file = folder / f"{tried.cache_info().currsize}.onnx"
@@ -145,7 +151,7 @@ def search(source: Path, samples: np.ndarray, judge: Judge, folder: Path) -> dic
 
     def sweep(best: Settings, fields: Iterable[str]) -> Settings:
         for field in fields:
-            for choice in CHOICES[field]:
+            for choice in choices[field]:
                 best = better(best, best._replace(**{field: choice}))
         return best
 
@@ -156,7 +162,7 @@ def search(source: Path, samples: np.ndarray, judge: Judge, folder: Path) -> dic
         unsigned_ms, signed_ms = latencies(files, feeds)["ONNX Runtime"]
         return both[signed_ms < (1 - _LEAST_SPEEDUP) * unsigned_ms]
 
-    whole = sweep(Settings(), [*CHOICES, "float_end"])
+    whole = sweep(Settings(), [*choices, "ranges", "float_end"])
     best = better(whole, sweep(whole._replace(operators="layers"), ["ranges"]))
     return {settings: tried(settings)[1] for settings in map(faster, dict.fromkeys([best, whole]))}
 
