@@ -243,10 +243,16 @@ class Evaluation:
         if not self._metric:
             others = zip(self.parts[1:], reference.parts[1:], strict=True)
             pairs += [x for x in others if x[0].task.measured or not self.tasks.lead.measured]
-            for own in zip(self.parts, reference.parts, strict=True):
-                if (other := own[0].task.otherwise) and other.distance in own[0].columns:
-                    pairs.append((own[0].read_as(other), own[1].read_as(other)))
         ours, theirs = max(pairs, key=lambda pair: pair[1].merit - pair[0].merit)
+        drop = self._drop(ours, theirs)
+        # A guess stands unless its other reading loses more than the whole interval allows for.
+        for own, exact in () if self._metric else zip(self.parts, reference.parts, strict=True):
+            if (other := own.task.otherwise) and other.distance in own.columns:
+                second = self._drop(own.read_as(other), exact.read_as(other))
+                drop = second if second["points"] > drop["points"] + drop["uncertainty"] else drop
+        return drop
+
+    def _drop(self, ours: Points, theirs: Points) -> Drop:
         points, spread = theirs.merit - ours.merit, _INTERVAL * ours.standard_error(theirs)
         return Drop(points=points, uncertainty=spread, measure=ours.measure, samples=self.samples)
 
