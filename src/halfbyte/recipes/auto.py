@@ -32,7 +32,7 @@ def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> l
         convert_later_inputs,
         allocate_activation_bits,
         partial(search_ranges, real_samples=calibration.real),
-        widen_costliest,
+        partial(widen_costliest, noticeable=observer.loss.lead.noticeable),
         allocate_weight_bits,
         partial(fit_layers, calibration=calibration, loss=observer.loss, progress=progress),
     ]

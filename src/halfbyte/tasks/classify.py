@@ -39,6 +39,7 @@ class Classify(Task):
 
     name, distance, metric, labelled_metric = "classify", "KL", "agreement", "top-1"
     units: ClassVar = {"agreement": "% of samples to another class (no labels were given)"}
+    noticeable = 0.01  # It costs about a fifth of a point.
     classes: int = 0
     probabilities: bool = False
     otherwise: Signal | None = None

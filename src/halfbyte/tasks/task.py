@@ -105,6 +105,7 @@ class Task(ABC):
     distance: ClassVar[str] = "loss"
     local: ClassVar[bool] = False
     thresholded: ClassVar[bool] = False
+    noticeable: ClassVar[float] = 0.002  # A smaller loss is not worth an integer kernel.
     units: ClassVar[Mapping[str, str]] = {}
     metric: str
     labelled_metric: str | None = None

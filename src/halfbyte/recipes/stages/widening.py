@@ -11,23 +11,23 @@ from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.stages.factors import weight_cost
 
 # A model that stays in integers throughout suits more runtimes. So each change must remove the
-# first of these shares of the estimated error. Together they must remove the second, and a loss
-# that a user could notice. Heads aside, they may cost this share of the layers their kernels.
-_LEAST_GAIN, _LEAST_TOTAL, _LEAST_LOSS, _MOST_LAYERS = 0.004, 0.05, 0.002, 0.25
+# first of these shares of the estimated error. Together they must remove the second, and a
+# `noticeable` loss. Heads aside, they may cost this share of the layers their kernels.
+_LEAST_GAIN, _LEAST_TOTAL, _MOST_LAYERS = 0.004, 0.05, 0.25
 _FREE = 0.02  # A change that takes nothing ranks as one that takes this share of the limits.
 _WHY = "a value beside it is wider than 8 bits"
 
 Change = frozenset[Quantizer]
 
 
-def widen_costliest(plan: Plan) -> Plan:
+def widen_costliest(plan: Plan, noticeable: float) -> Plan:
     """More `slack` than usual eases every limit too."""
     if not plan.settings.may_widen:
         return plan
     costs, ease = {x: _cost(plan, x) for x in plan.quantizers}, plan.slack / Plan.slack
     total = sum(costs.values()) + weight_cost(plan)
     # A cost is twice the loss of all the probed samples.
-    enough = max(_LEAST_TOTAL * total, 2 * _LEAST_LOSS * plan.observed.probed) / ease**3
+    enough = max(_LEAST_TOTAL * total, 2 * noticeable * plan.observed.probed) / ease**3
     if not enough < sum(costs.values()) < math.inf:
         return plan
     latency, values = Latency(plan.network), {x: _values(plan, x) for x in plan.quantizers}
