@@ -18,10 +18,10 @@ def spiky_chain(gate="r{k} = Relu(c{k})"):
     constants = {"first": weights(16, 3, 3, 3), "up": np.full(16, 40.0)}
     for k in range(1, 11):
         body += f" c{k} = Conv(r{k - 1}, w{k}) " * (k > 2) + f" {gate.format(k=k)}" * (k > 1)
-        shape = (16, 16, 1, 1) if k < 3 else (32, 16 if k == 3 else 32, 3, 3)
+        shape = (16, 16, 1, 1) if k < 3 else (48, 16 if k == 3 else 48, 3, 3)
         constants[f"w{k}"] = 1.4 * weights(*shape, seed=k)
     constants["down"] = -40 * constants["w2"].sum((1, 2, 3))
-    text = f"g (float[N,3,24,24] x) => (float[N,32,6,6] y) {{ {body} y = Identity(r10) }}"
+    text = f"g (float[N,3,24,24] x) => (float[N,48,6,6] y) {{ {body} y = Identity(r10) }}"
     return parsed(text, **constants)
 
 
