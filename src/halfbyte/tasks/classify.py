@@ -106,10 +106,7 @@ class Classify(Task):
         return columns["same"]
 
     def figures(self, columns: Columns) -> dict[str, float]:
-        found = {"top1": self.merit(columns)} if "label" in columns else {}
-        if "same" in columns:
-            found |= {"agreement": columns["same"].mean(), "kl": columns["KL"].mean()}
-        return found
+        return class_figures(self, columns)
 
     def check_labels(self, columns: Columns, source: str) -> None:
         check_numbering(columns["choice"], columns["label"], self.classes, source)
@@ -136,6 +133,13 @@ def _are_logits(y: np.ndarray) -> bool:
     y = np.nan_to_num(y, posinf=0, neginf=0)
     tailed = classes >= _LEAST_CLASSES and y.min() < 0 and favour_some(y)
     return classes >= _MANY_CLASSES or bool(varied and (tailed or drift(y) < _STEADY_MEAN))
+
+
+def class_figures(task: Task, columns: Columns) -> dict[str, float]:
+    found = {"top1": task.merit(columns)} if "label" in columns else {}
+    if "same" in columns:
+        found |= {"agreement": columns["same"].mean(), "kl": columns["KL"].mean()}
+    return found
 
 
 def is_class_number(target: Target) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from halfbyte.data.targets import Target
-from halfbyte.tasks.classify import check_numbering, class_numbers, is_class_number
+from halfbyte.tasks.classify import check_numbering, class_figures, class_numbers, is_class_number
 from halfbyte.tasks.regress import stacked
 from halfbyte.tasks.task import (
     Array,
@@ -94,10 +94,7 @@ class MultiLabel(Task):
         return 100 * np.where(named, 2 * (found & right).sum(1) / named.clip(1), 1)
 
     def figures(self, columns: Columns) -> dict[str, float]:
-        found = {"top1": self.merit(columns)} if "label" in columns else {}
-        if "same" in columns:
-            found |= {"agreement": columns["same"].mean(), "kl": columns["KL"].mean()}
-        return found
+        return class_figures(self, columns)
 
     def check_labels(self, columns: Columns, source: str) -> None:
         if "label" in columns:
