@@ -19,7 +19,7 @@ from halfbyte.onnxkit.nodes import after_clamp, attribute, is_op, name_of
 # In integers and in float: for a product, and for an element of a node's output.
 _PRODUCT = 0.0035, 0.012
 _DEPTHWISE_PRODUCT = 0.05, 0.05
-_SHALLOW_PRODUCT = 0.02, 0.012  # Integer kernels are poor on a few input channels.
+_SHALLOW_PRODUCT = 0.028, 0.012  # Integer kernels are poor on a few input channels.
 _LAYER_ELEMENT, _ELEMENT, _MOVED_ELEMENT = (0.12, 0.1), (0.28, 0.26), (0.05, 0.15)
 _CONVERSION = 0.15
 _RELAYOUT = 0.4  # Integer and float convolutions want their channels in different places.
