@@ -114,7 +114,7 @@ def _labels_fit(asked: Quantize, model: "FloatModel", calibration: Calibration) 
 def _fit(
     asked: Quantize, model: "FloatModel", calibration: Calibration, metric: Metric | None
 ) -> tuple[Quantization, Findings]:
-    from halfbyte.recipes.budget import within_drop
+    from halfbyte.recipes.budget import attempts_within, smallest
     from halfbyte.recipes.observation import Observer
     from halfbyte.recipes.plan import Plan
     from halfbyte.recipes.ranking import least_sensitive_first
@@ -127,7 +127,8 @@ def _fit(
     else:
         samples = model.sample_set(calibration, calibration.held_out, metric)
         order = partial(least_sensitive_first, plan, model, calibration, progress=progress)
-        (result, drop, wide), stopped = within_drop(plan, make, order, samples, asked.max_drop)
+        attempts = attempts_within(plan, make, order, samples, asked.max_drop)
+        (result, drop, wide), stopped = smallest(attempts)
         findings = Findings(drop=drop, max_drop=asked.max_drop, left_wide=wide, stopped=stopped)
     settings = asked.noted() | ({"weights": round(result.mean_bits, 2)} if asked.max_size else {})
     notes = {"float_bytes": model.session.bytes, "real_samples": calibration.real}

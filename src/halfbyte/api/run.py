@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from PIL import Image
 
 from halfbyte._support.errors import HalfbyteError
@@ -22,8 +21,7 @@ from halfbyte.engine.session import Engine
 from halfbyte.format.inspection import class_names
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.files import read_onnx
-from halfbyte.onnxkit.nodes import is_probability
-from halfbyte.onnxkit.runtime import Runner
+from halfbyte.onnxkit.runtime import Runner, sigmoid_outputs
 from halfbyte.onnxkit.variation import selected_values
 from halfbyte.report import answers, drawing
 from halfbyte.scoring.evidence import tasks_of
@@ -78,7 +76,7 @@ class Predictor(Runner):
 
     @cached_property
     def sigmoids(self) -> Sequence[bool]:
-        return list(map(is_probability, ir.from_proto(self._proto).graph.outputs))
+        return sigmoid_outputs(self._proto)
 
     def predictions(self, paths: Sequence[Path]) -> Iterator[Prediction]:
         for path in paths:

@@ -62,6 +62,10 @@ def model_inputs(model: onnx.ModelProto) -> list[Input]:
     return inputs
 
 
+def sigmoid_outputs(model: onnx.ModelProto) -> list[bool]:
+    return list(map(is_probability, ir.from_proto(model).graph.outputs))
+
+
 def fixed_batch(inputs: Sequence[Input]) -> int | None:
     """Return the length that the inputs' first axis must have, if any."""
     return next((spec.shape[0] for spec in inputs if spec.shape and spec.shape[0]), None)
@@ -202,7 +206,7 @@ class Session(Runner):
 
     @property
     def sigmoids(self) -> Sequence[bool]:
-        return list(map(is_probability, ir.from_proto(self._model).graph.outputs))
+        return sigmoid_outputs(self._model)
 
     def timed(self, sample: Feeds) -> Callable[[], object]:
         """Return a call that runs the sample and does nothing else, to be timed."""

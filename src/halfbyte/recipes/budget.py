@@ -28,17 +28,11 @@ class Attempt(NamedTuple):
     left_wide: list[str]
 
 
-def within_drop(
-    plan: Plan,
-    make: Callable[[Plan], Quantization],
-    least_sensitive_first: Callable[[Mapping[str, int]], list[str]],
-    samples: SampleSet,
-    most: float,
-) -> tuple[Attempt, str]:
-    """Return the smallest attempt that loses at most `most` points, and why the search ended."""
+def smallest(attempts: Iterator[Attempt]) -> tuple[Attempt, str]:
+    """Return the last of `attempts_within`, and why the search ended."""
     best = None
     try:
-        for met in _attempts_that_meet(plan, make, least_sensitive_first, samples, most):
+        for met in attempts:
             best = met
     except KeyboardInterrupt:
         if best is None:
@@ -49,14 +43,14 @@ def within_drop(
     return best, "finished"
 
 
-def _attempts_that_meet(
+def attempts_within(
     plan: Plan,
     make: Callable[[Plan], Quantization],
     least_sensitive_first: Callable[[Mapping[str, int]], list[str]],
     samples: SampleSet,
     most: float,
 ) -> Iterator[Attempt]:
-    """Yield ever smaller ones, the first as early as may be.
+    """Yield ever smaller attempts that lose at most `most` points, the first as early as may be.
 
     Each fits every layer, so the number of those that stay at 8 bits is bisected.
     """

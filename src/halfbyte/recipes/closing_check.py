@@ -1,7 +1,7 @@
 """Write the file, and compare it in ONNX Runtime with the user's model and with the simulation."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -88,14 +88,18 @@ def write_checked(
     if network.steady_outputs() != network.outputs:
         compared = _before_selection(compared, model)
         checked_on = f"{checked_on}, before selection"
-    batches = _outputs(whole, network, calibration, indices, labelled)
-    evaluator, scored = Evaluator(model.tasks, model.session.selected), None
-    if compared is whole or model.tasks.lead.measured:
-        scored = evaluator.evaluate(progress(batches, "Checking the file"))
-    held_out = scored
-    if held_out is None or compared is not whole:
-        batches = _outputs(compared, network, calibration, indices)
-        held_out = Evaluator(compared.tasks).evaluate(progress(batches, "Checking the file"))
+
+    def evaluated(routes: _Routes, selected: Sequence[bool], labelled: bool) -> Evaluation:
+        batches = _outputs(routes, network, calibration, indices, labelled)
+        return Evaluator(routes.tasks, selected).evaluate(progress(batches, "Checking the file"))
+
+    scored: Evaluation | None
+    if compared is whole:
+        held_out = scored = evaluated(whole, model.session.selected, labelled)
+    else:
+        measured = model.tasks.lead.measured
+        scored = evaluated(whole, model.session.selected, labelled) if measured else None
+        held_out = evaluated(compared, (), False)
     if (collapsed := _collapsed(compared, held_out, network, calibration, indices)) is None:
         _check_simulation(compared, network, calibration, indices[:_SIMULATED_SAMPLES])
     notes = {name: x for name, x in result.notes.items() if name not in ("task", "metric")} | {

@@ -69,7 +69,7 @@ class LayerSensitivity:
 
 class BatchResult(NamedTuple):
     """`columns` is by part of the tasks, and `errors` the mean squared error by output and sample.
-    `outputs` is by sample. `source` says for each part where any labels came from."""
+    `outputs` is by sample. `sources` says for each part where any labels came from."""
 
     columns: list[Columns]
     errors: np.ndarray
@@ -221,8 +221,8 @@ class Evaluation:
         found = lead.task.figures(lead.columns)
         if self.reference and "top1" in found:
             found["reference_top1"] = self.reference.parts[0].score
-        if shares := [own.noise_share for own in self.sums if own.size]:
-            found["snr_db"] = decibels(max(shares))
+        if any(own.size for own in self.sums):
+            found["snr_db"] = self._snr_db
         names: dict[str, Any] = {"task": self.tasks.names}
         if self._metric or (lead.task.measured and (self.sums or lead.has_truth)):
             found["metric"], names["measure"] = self.score, self.measure
@@ -232,9 +232,13 @@ class Evaluation:
 
     def closeness(self) -> tuple[float | None, float | None]:
         """Return the distance from float as KL where the task has one, or else in decibels."""
-        lead, shares = self.parts[0], [own.noise_share for own in self.sums if own.size]
+        lead = self.parts[0]
         kl = lead.task.figures(lead.columns).get("kl")
-        return (float(kl), None) if kl is not None else (None, decibels(max(shares, default=0)))
+        return (float(kl), None) if kl is not None else (None, self._snr_db)
+
+    @property
+    def _snr_db(self) -> float:
+        return decibels(max((own.noise_share for own in self.sums if own.size), default=0))
 
     def drop(self) -> Drop:
         """Return the drop in the user's metric, or else the largest in any task's own."""

@@ -6,10 +6,10 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from halfbyte._support.errors import HalfbyteError
+from halfbyte.tasks.signal import MASKED
 
 _EXACT_DB = 200.0
 _MOST_PAIRS = 1 << 22
-_MASK = -1e9  # Models rule a score out with −inf, or with a number such as this.
 _FAR = 1e30  # Stands for an error that is NaN or infinite.
 _QUIET = 0.1
 _GLANCE = 1024
@@ -18,12 +18,12 @@ _CHANCE_STEPS = 3
 
 
 def _unmasked(output: np.ndarray) -> np.ndarray:
-    return np.isfinite(output) & (output > np.float32(_MASK))
+    return np.isfinite(output) & (output > np.float32(MASKED))
 
 
 def _is_plain(output: np.ndarray) -> bool:
     """Say whether nothing is masked, infinite or NaN, as in most outputs."""
-    return bool(output.size and _MASK < float(output.min()) <= float(output.max()) < -_MASK)
+    return bool(output.size and MASKED < float(output.min()) <= float(output.max()) < -MASKED)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from halfbyte.tasks.task import Array, Columns, Evidence, Outputs, Task, library
 # shares of its own size, and of the spread of a typical channel.
 _OF_SIZE, _OF_TYPICAL = 0.02, 0.1
 _LEAST_VALUES = 4
-_MASK = -1e9  # Models rule a score out with −inf, or with a number such as this.
+MASKED = -1e9  # Models rule a score out with −inf, or with a number such as this.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Signal(Task):
         fits = all(own in (1, size) for own, size in pairs)  # What seemed channels may be a length.
         spreads = self.spreads if fits else np.sqrt(np.square(self.spreads).mean(keepdims=True))
         weights = np.asarray(math.prod(theirs.shape[1:]) ** -0.5 / spreads, np.float32)
-        change = arrays.where(theirs > _MASK, ours - theirs, 0)
+        change = arrays.where(theirs > MASKED, ours - theirs, 0)
         return [change * arrays.asarray(weights, device=theirs.device)]
 
     def losses(self, got: Outputs, wanted: Outputs, samples: int) -> np.ndarray:
@@ -64,7 +64,7 @@ def channel_spreads(output: np.ndarray) -> np.ndarray:
     if axis is not None and output.size < _LEAST_VALUES * output.shape[axis]:
         axis = None
     others = tuple(k for k in range(output.ndim) if k != axis)
-    real = np.isfinite(output) & (output > np.float32(_MASK))
+    real = np.isfinite(output) & (output > np.float32(MASKED))
     values, count = np.where(real, output, 0), real.sum(others, keepdims=True).clip(1)
     means = values.sum(others, np.float64, keepdims=True) / count
     spreads = np.sqrt((np.square(values - means) * real).sum(others, keepdims=True) / count)
