@@ -66,7 +66,9 @@ def test_a_spoilt_name_is_shown(quantized, tmp_path, old, new, cause):
 def test_scales_that_disagree_are_refused(quantized, tmp_path, operator):
     model = quantized.to_onnx()
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(3), "other"))
-    next(node for node in model.graph.node if node.op_type == operator).input[1] = "other"
+    scales = {node.input[1] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    nodes = (node for node in model.graph.node if node.op_type == operator)
+    next(node for node in nodes if node.input[1] in scales).input[1] = "other"
     refused(model.SerializeToString(), tmp_path / "x.onnx", "damaged", ["load", "export"])
 
 

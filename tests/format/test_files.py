@@ -42,13 +42,13 @@ def test_load_loses_nothing(quantized, tmp_path):
     loaded = halfbyte.load(tmp_path / "a.onnx")
     assert loaded.content == quantized.content
     assert loaded.distance == quantized.distance
-    assert loaded.notes["format"] == 1
+    assert loaded.notes["format"] == 2
     assert any(layer.output_factors is not None for layer in loaded.layers.values())
 
 
 def test_a_newer_format_is_refused(quantized, tmp_path):
     model = quantized.to_onnx()
-    onnx.helper.set_model_props(model, {"halfbyte": json.dumps({"format": 2})})
+    onnx.helper.set_model_props(model, {"halfbyte": json.dumps({"format": 3})})
     onnx.save(model, tmp_path / "new.onnx")
     with pytest.raises(halfbyte.HalfbyteError, match="upgrade halfbyte"):
         halfbyte.load(tmp_path / "new.onnx")

@@ -120,7 +120,9 @@ def test_bytes_are_those_of_the_records(residual, options):
     counts, layers = byte_counts(result.to_onnx()), result.layers.values()
     floats = 2 * 16 * 16 * 9 * 4 if "keep" in options else 0
     assert counts["weights"] == sum(x.weight_bytes for x in layers) + floats
-    stored = sum(x.scale.nbytes + x.bias.nbytes for x in layers)
+    halves = (x for x in result.to_onnx().graph.initializer if x.data_type == x.FLOAT16)
+    saved = sum(len(x.raw_data) for x in halves)
+    stored = sum(x.scale.nbytes + x.bias.nbytes for x in layers) - saved
     assert stored <= counts["scales and biases"] < stored + 300 and counts["other constants"] < 50
     assert min(counts.values()) >= 0 and sum(counts.values()) == len(result.content)
 

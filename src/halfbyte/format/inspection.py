@@ -12,6 +12,7 @@ import onnx_ir as ir
 from halfbyte._support.errors import damaged_file
 from halfbyte.format.reader import read
 from halfbyte.format.records import DENSE, LAYER_OPERATORS, TRANSPOSED, Quantization
+from halfbyte.format.shortening import restore_names
 from halfbyte.onnxkit.nodes import WEIGHTED, is_op, name_layers, name_of
 from halfbyte.onnxkit.runtime import integer_kernels
 
@@ -41,6 +42,7 @@ class Inspection:
 def inspection(proto: onnx.ModelProto) -> Inspection:
     with damaged_file():
         named = ir.from_proto(proto)
+        restore_names(named)
         name_layers(named.graph)
         fused = integer_kernels(ir.to_proto(named).SerializeToString())
         records = read(proto)

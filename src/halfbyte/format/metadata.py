@@ -14,9 +14,11 @@ from PIL.Image import Resampling
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.format.records import QuantizedLayer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NOTES_KEY = "halfbyte"
 FACTORS_KEY = "halfbyte.factors"
+NAMES_KEY = "halfbyte.names"
+_MOST_NAME_BYTES = 1 << 24
 _DAMAGED = "the file's halfbyte metadata is damaged; copy it again, or quantize again"
 _SIDES = ("input_factors", "output_factors")
 
@@ -106,18 +108,36 @@ def decode_notes(properties: Mapping[str, str]) -> dict[str, Any]:
     return notes
 
 
+def _deflated(content: bytes) -> str:
+    return base64.b85encode(zlib.compress(content, 9)).decode()
+
+
+def _inflated(text: str, longest: int, version: int = FORMAT_VERSION) -> bytes:
+    decode = base64.b64decode if version == 1 else base64.b85decode
+    return zlib.decompressobj().decompress(decode(text), longest)
+
+
+def encode_names(names: list[str]) -> str:
+    return _deflated(json.dumps(names, separators=(",", ":")).encode())
+
+
+def decode_names(text: str) -> list[str]:
+    return [str(name) for name in json.loads(_inflated(text, _MOST_NAME_BYTES))]
+
+
 def encode_factors(layers: Mapping[str, QuantizedLayer]) -> str:
     """Join each layer's input and output factors, each behind its length as a uint32."""
     vectors = (getattr(layers[name], side) for name in sorted(layers) for side in _SIDES)
     parts = (b"" if vector is None else vector.tobytes() for vector in vectors)
-    joined = b"".join(len(part).to_bytes(4, "little") + part for part in parts)
-    return base64.b64encode(zlib.compress(joined, 9)).decode()
+    return _deflated(b"".join(len(part).to_bytes(4, "little") + part for part in parts))
 
 
-def decode_factors(text: str, layers: Mapping[str, QuantizedLayer]) -> dict[str, QuantizedLayer]:
+def decode_factors(
+    text: str, layers: Mapping[str, QuantizedLayer], version: int
+) -> dict[str, QuantizedLayer]:
     """Return `layers` with the factors that `encode_factors` stored."""
     longest = sum(8 + 2 * layer.codes.size for layer in layers.values())
-    joined = zlib.decompressobj().decompress(base64.b64decode(text), longest)
+    joined = _inflated(text, longest, version)
     restored, offset = dict(layers), 0
     for name in sorted(layers):
         for side in _SIDES:

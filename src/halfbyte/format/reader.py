@@ -7,8 +7,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from halfbyte._support.errors import damaged_file
 from halfbyte.format import metadata
+from halfbyte.format.constants import restore_constants
 from halfbyte.format.packing import Unpacker
 from halfbyte.format.records import DENSE, TRANSPOSED, ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.format.shortening import restore_names
 from halfbyte.onnxkit.nodes import (
     WEIGHTED,
     Editor,
@@ -33,6 +35,8 @@ def read(proto: onnx.ModelProto) -> Quantization:
     result = Quantization(model, notes=metadata.decode_notes(model.metadata_props))
     graph = model.graph
     editor, unpacker = Editor(graph), Unpacker(graph)
+    restore_constants(editor, unpacker.array)
+    restore_names(model)
     name_layers(graph)
     for node in list(graph):
         if is_op(node, *WEIGHTED) and (layer := _read_layer(node, unpacker, bool(result.notes))):
@@ -48,7 +52,9 @@ def read(proto: onnx.ModelProto) -> Quantization:
         if layer and layer.integer and node.inputs[0] not in points:
             raise ValueError("an integer layer's input has no grid")
     if factors := model.metadata_props.pop(metadata.FACTORS_KEY, None):
-        result.layers = metadata.decode_factors(factors, result.layers)
+        result.layers = metadata.decode_factors(
+            factors, result.layers, result.notes.get("format", 1)
+        )
     graph.sort()
     RemoveUnusedNodesPass()(model)
     return result
@@ -91,6 +97,8 @@ def _read_layer(node: ir.Node, unpacker: Unpacker, own: bool) -> QuantizedLayer 
         codes = codes.T
     if is_op(node, "Gemm"):
         node.attributes.add(ir.AttrInt64("transB", 1))
+    elif is_op(node, "Conv") and "kernel_shape" not in node.attributes:
+        node.attributes.add(ir.AttrInt64s("kernel_shape", codes.shape[2:]))
     elif is_op(node, "ConvTranspose"):
         node.op_type = TRANSPOSED
     elif is_op(node, "MatMul"):

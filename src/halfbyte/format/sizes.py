@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import onnx
 
+from halfbyte.format.constants import MARK
 from halfbyte.onnxkit.nodes import WEIGHTED
 
 _GRIDS = ("QuantizeLinear", "DequantizeLinear")
@@ -37,6 +38,8 @@ def byte_counts(proto: onnx.ModelProto) -> dict[str, int]:
     scales = behind(name for x in graph.node if x.op_type in _GRIDS for name in x.input[1:])
     scales |= behind(name for node in layers for name in node.input[2:])
     scales |= behind(name for node in sums for name in node.input)
+    pools = (x for x in graph.node if x.op_type == "Split" and x.name.startswith(MARK))
+    scales |= behind(name for node in pools for name in node.input)
     weights: set[str] = set()
     for own in [behind(node.input[1:2]) - scales for node in layers]:
         codes = {name for name in own if tensors[name].data_type in _CODES}

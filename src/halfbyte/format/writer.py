@@ -1,13 +1,16 @@
 """Write records as standard ONNX, in the forms that get integer kernels."""
 
 import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from halfbyte.format import metadata, packing
+from halfbyte.format import metadata, packing, shortening
+from halfbyte.format.constants import POOL_BYTES, Compactor, contents, has_coded_output
 from halfbyte.format.records import (
     DENSE,
     TRANSPOSED,
@@ -17,7 +20,6 @@ from halfbyte.format.records import (
     swap_channels,
 )
 from halfbyte.onnxkit.nodes import (
-    WEIGHTED,
     Editor,
     attribute,
     clamp_bounds,
@@ -32,22 +34,48 @@ from halfbyte.onnxkit.nodes import (
 )
 
 OPSET = 21  # The first with int4.
+_SPARE_POOLS = 2  # For layers whose scales are unusually small or large.
 
 
 def write(quantization: Quantization, packed: bool = True) -> onnx.ModelProto:
-    """Return the ONNX form. Without `packed`, every weight is a plain int8 constant."""
+    """Return the ONNX form. Without `packed`, every weight is a plain int8 constant, and no other
+    constant, name or attribute needs decoding either."""
+    return _write(quantization, packed, contents)
+
+
+def most_bytes(draft: Quantization) -> int:
+    """Return a close upper bound on the size of a file with these widths, grids and notes, whatever
+    codes, scales and biases `layer_record` later gives it.
+
+    Layers are taken to share their codes only if they hold the very same array.
+    """
+    layers = {}
+    for name, layer in draft.layers.items():
+        scale = np.full_like(layer.scale, 1 if has_coded_output(layer) else 1 / 3)
+        layers[name] = replace(layer, scale=scale, bias=np.zeros_like(layer.bias))
+    return _write(replace(draft, layers=layers), True, id).ByteSize() + _SPARE_POOLS * POOL_BYTES
+
+
+def _write(
+    quantization: Quantization, packed: bool, identity: Callable[[np.ndarray], Hashable]
+) -> onnx.ModelProto:
     model = quantization.model.clone()
     graph, layers = model.graph, quantization.layers
     editor = Editor(graph)
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
     points = {values[name]: grid for name, grid in quantization.activations.items()}
     sources = {value: _source(value, grid, points) for value, grid in points.items()}
-    codes = packing.pack(editor, layers) if packed else {}
+    before = set(graph.initializers)
+    codes = _pack_once(editor, layers, identity) if packed else {}
+    learnt = {value for name, value in graph.initializers.items() if name not in before}
+    pooled = []
     for node in list(graph):
         if layer := layers.get(name_of(node)):
-            _write_layer(
+            scale, bias = _write_layer(
                 editor, node, layer, codes.get(name_of(node)), points.get(operand(node, 0))
             )
+            learnt |= {*scale, bias}
+            pooled += [scale[0], bias] if has_coded_output(layer) else scale[:1]
     for value, grid in points.items():
         _write_activation(editor, value, sources[value], grid)
     for node in list(graph):
@@ -62,8 +90,19 @@ def write(quantization: Quantization, packed: bool = True) -> onnx.ModelProto:
             _keep_float_weights(editor, node)
         elif is_op(node, "AveragePool"):
             _keep_float_pooling(editor, node)
+    if packed:
+        # The form of what is learnt does not depend on its values, so evolving keeps the size.
+        others, compactor = (
+            [x for x in graph.initializers.values() if x not in learnt],
+            Compactor(editor),
+        )
+        compactor.pool(pooled)
+        compactor.shrink(others)
+        RemoveUnusedNodesPass()(model)
+        shortening.drop_default_attributes(model)
+        shortening.alias_long_names(model)
     graph.sort()
-    _shorten(model)
+    shortening.shorten_names(model)
 
     model.ir_version = onnx.helper.find_min_ir_version_for(
         [onnx.helper.make_opsetid("", model.opset_imports[""])]
@@ -74,7 +113,24 @@ def write(quantization: Quantization, packed: bool = True) -> onnx.ModelProto:
         model.metadata_props[metadata.FACTORS_KEY] = metadata.encode_factors(layers)
     proto = ir.to_proto(model)
     del proto.graph.value_info[:]  # Runtimes infer shapes again.
+    if packed:
+        shortening.shorten_integers(proto.graph)
     return proto
+
+
+def _pack_once(
+    editor: Editor,
+    layers: Mapping[str, QuantizedLayer],
+    identity: Callable[[np.ndarray], Hashable],
+) -> dict[str, ir.Value]:
+    """Return each layer's codes. Those that several layers have are stored once."""
+    firsts: dict[Hashable, str] = {}
+    owners = {
+        name: firsts.setdefault((identity(layer.codes), layer.bits.tobytes()), name)
+        for name, layer in layers.items()
+    }
+    codes = packing.pack(editor, {name: layers[name] for name in firsts.values()})
+    return {name: codes[owner] for name, owner in owners.items()}
 
 
 def _write_layer(
@@ -83,16 +139,19 @@ def _write_layer(
     layer: QuantizedLayer,
     packed: ir.Value | None,
     input_grid: ActivationGrid | None,
-) -> None:
+) -> tuple[list[ir.Value], ir.Value]:
+    """Return the constants that hold the layer's scale and any offset, and its bias."""
     transposed = is_op(node, DENSE)  # MatMul takes [inputs, outputs].
     if packed is None:
         codes = editor.constant(np.ascontiguousarray(layer.codes.T) if transposed else layer.codes)
     else:
         codes = editor.op("Transpose", packed, perm=[1, 0]) if transposed else packed
-    bias = editor.constant(layer.bias)
+        if is_op(node, "Conv"):  # The codes' shape says the same.
+            node.attributes.pop("kernel_shape", None)
+    stored = bias = editor.constant(layer.bias)
     if layer.integer:
         assert input_grid is not None
-        scale = editor.constant(layer.scale)
+        terms = [scale := editor.constant(layer.scale)]
         zeros = editor.shared_constant(np.zeros(layer.scale.shape, np.int8))
         weight = editor.op("DequantizeLinear", codes, scale, zeros, axis=int(transposed))
         if packed is None:
@@ -101,12 +160,13 @@ def _write_layer(
             bias_scale = editor.op("Mul", editor.shared_constant(input_grid.scale), scale)
         bias = editor.op("DequantizeLinear", bias, bias_scale, axis=0)
     else:
-        weight = editor.op("Cast", codes, to=ir.DataType.FLOAT)
+        weight, terms = editor.op("Cast", codes, to=ir.DataType.FLOAT), []
         for op_type, term in (("Mul", layer.scale), ("Add", layer.offset)):
             if term is not None:
-                shaped = term if transposed else layer.by_channel(term)
-                weight = editor.op(op_type, weight, editor.constant(shaped))
+                terms.append(editor.constant(term if transposed else layer.by_channel(term)))
+                weight = editor.op(op_type, weight, terms[-1])
     set_inputs(node, [node.inputs[0], weight, bias])
+    return terms, stored
 
 
 def _source(
@@ -204,26 +264,3 @@ def _keep_float_pooling(editor: Editor, node: ir.Node) -> None:
 def _add_barrier(editor: Editor, node: ir.Node) -> None:
     barrier = editor.node("Sum", node.outputs[0])
     redirect(node.outputs[0], barrier.outputs[0], but=barrier)
-
-
-def _shorten(model: ir.Model) -> None:
-    """Drop the names that nobody reads. In a small model they outweigh the weights."""
-    ClearMetadataAndDocStringPass()(model)
-    graph = model.graph
-    for node in graph:
-        if not is_op(node, *WEIGHTED) and not name_of(node).startswith(packing.STREAM_PREFIX):
-            node.name = None
-    made = [value for node in graph for value in node.outputs if value.name]
-    inner = [
-        value
-        for value in (*graph.initializers.values(), *made)
-        if not value.is_graph_output() and not value.is_graph_input()
-    ]
-    taken = set(ir.convenience.create_value_mapping(graph)) - {value.name for value in inner}
-    short = (np.base_repr(number, 36) for number in range(len(inner) + len(taken)))
-    names = [name for name in short if name not in taken]
-    for value in graph.initializers.values():  # Renaming would write through to a shared tensor.
-        assert value.const_value is not None
-        kind = ir.StringTensor if value.const_value.dtype.is_string() else ir.tensor
-        value.const_value = kind(value.const_value.numpy(), name=value.name)
-    ir.convenience.rename_values(inner, names[: len(inner)])
