@@ -1,18 +1,13 @@
 """Find parallel branches that compute the same function, as in a siamese network."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-import numpy as np
 import onnx_ir as ir
 
+from halfbyte.format.constants import contents
 from halfbyte.graph.layers import Layer
 from halfbyte.onnxkit.nodes import constant, reads
-
-
-def _contents(array: np.ndarray) -> Hashable:
-    return array.shape, hashlib.blake2b(array.tobytes()).digest()
 
 
 def _operation(node: ir.Node) -> Hashable:
@@ -28,6 +23,15 @@ def alike(layers: Iterable[Layer], key: Callable[[Layer], Hashable]) -> list[lis
     return list(sets.values())
 
 
+def by_weight(layers: Iterable[Layer]) -> list[list[Layer]]:
+    """Divide `layers` into sets with the same weight. Only look-alikes are read whole."""
+    return [
+        same
+        for similar in alike(layers, lambda x: (x.weight.shape, x.weight.flat[:8].tobytes()))
+        for same in (alike(similar, lambda x: contents(x.weight)) if similar[1:] else [similar])
+    ]
+
+
 def twin_layers(
     graph: ir.Graph, layers: Sequence[Layer], treatment: Callable[[Layer], Hashable]
 ) -> list[list[Layer]]:
@@ -41,13 +45,9 @@ def twin_layers(
         depth[node] = max(before, default=0) + (node in nodes)
 
     def form(x: Layer) -> Hashable:
-        return depth[x.node], x.weight.shape, _operation(x.node), _contents(x.bias), treatment(x)
+        return depth[x.node], x.weight.shape, _operation(x.node), contents(x.bias), treatment(x)
 
-    sets = [
-        twins
-        for similar in alike(layers, form)
-        for twins in (alike(similar, lambda x: _contents(x.weight)) if similar[1:] else [similar])
-    ]
+    sets = [twins for similar in alike(layers, form) for twins in by_weight(similar)]
     if len(sets) == len(layers):
         return [[layer] for layer in layers]
     return sorted(sets, key=lambda twins: depth[twins[0].node])
@@ -61,7 +61,7 @@ def twin_values(graph: ir.Graph, twins: Iterable[Sequence[Layer]]) -> list[list[
     for node in graph:
         if node.outputs[0] not in leader and any(value in leader for value in node.inputs):
             operands = (
-                leader.get(value, value) if (array := constant(value)) is None else _contents(array)
+                leader.get(value, value) if (array := constant(value)) is None else contents(array)
                 for value in reads(node)
             )
             model = first.setdefault((_operation(node), len(node.outputs), *operands), node)

@@ -6,6 +6,7 @@ import torch
 
 from halfbyte.format.records import ActivationGrid, QuantizedLayer
 from halfbyte.graph.layers import Layer
+from halfbyte.graph.twins import by_weight
 from halfbyte.methods.grid import Grid, code_limits
 from halfbyte.methods.scales import ScaleRule
 from halfbyte.recipes.plan import Plan
@@ -25,7 +26,12 @@ def nearest_layer(
 ) -> QuantizedLayer:
     weight, bias = plan.network.tensor(layer.weight), plan.network.tensor(layer.bias)[:, None]
     bits = torch.full_like(bias, width)
-    finest = Grid(least_scale(bias, input_grid), *code_limits(bits, plan.settings.full_range))
+    least = least_scale(bias, input_grid)
+    for same in by_weight(map(plan.network.layer, plan.rounded)):
+        for other in same if layer in same else ():  # They all get the same codes.
+            own = plan.network.tensor(other.bias)[:, None], integer_input(plan.grids, other)
+            least = least.maximum(least_scale(*own))
+    finest = Grid(least, *code_limits(bits, plan.settings.full_range))
     rule = ScaleRule(finest, plan.settings.scales)
     grid = replace(finest, scale=rule.covering(weight.flatten(1)))
     codes = grid.steps(weight.flatten(1)).view(weight.shape)

@@ -59,6 +59,11 @@ def convert_later_inputs(plan: Plan) -> Plan:
     return plan
 
 
+def needs_conversion(plan: Plan, layer: Layer) -> bool:
+    """Say whether the channels of the layer's input differ too much in size to be left so."""
+    return _best(plan, layer, _WORTH_CONVERTING_LATER)[0] is not None
+
+
 def _is_drowned(summary: Summary) -> bool:
     """Say whether one grid is too coarse for a value, where one for each channel would do."""
     ones = torch.ones_like(summary.least)
