@@ -14,6 +14,7 @@ from torch import Tensor
 from halfbyte._support.progress import Tracker
 from halfbyte.data.calibration import Calibration
 from halfbyte.evolution.pairing import adopt, pair_layers
+from halfbyte.format.constants import contents
 from halfbyte.format.integrity import notes_of
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization, QuantizedLayer
@@ -22,7 +23,7 @@ from halfbyte.format.writer import write
 from halfbyte.graph.channels import conversion, in_units
 from halfbyte.graph.flow import steep_paths
 from halfbyte.graph.layers import Layer
-from halfbyte.graph.twins import twin_layers
+from halfbyte.graph.twins import alike, twin_layers
 from halfbyte.methods.equalization import LEVELS
 from halfbyte.methods.fitting import LayerFitness
 from halfbyte.methods.grid import code_limits
@@ -113,9 +114,16 @@ class LayerEvolution:
         }
 
     @cached_property
+    def _held(self) -> set[str]:
+        """The amplified layers, and those whose codes the file stores once for several places."""
+        names = {layer: name for name, layer in self.pairs.items() if name not in self._leaders}
+        sets = alike(names, lambda x: contents(self.start.layers[names[x]].codes))
+        return self._amplified | {names[x] for same in sets if same[1:] for x in same}
+
+    @cached_property
     def mutable(self) -> set[str]:
-        """The layers that may change by themselves: no twins, and none that is amplified."""
-        return set(self.pairs) - {*self._leaders, *self._leaders.values(), *self._amplified}
+        """The layers that may change by themselves: no twins, and none that is held."""
+        return set(self.pairs) - {*self._leaders, *self._leaders.values(), *self._held}
 
     def network(self, changed: Mapping[str, QuantizedLayer]) -> Quantization:
         return replace(self.start, layers={**self.start.layers, **changed})
@@ -179,7 +187,7 @@ class LayerEvolution:
                 continue
             old, problem = self.start.layers[name], self.problem(name)
             inputs = self._inputs(frontier, name)
-            if name in self._leaders or name in self._amplified:
+            if name in self._leaders or name in self._held:
                 deque(inputs, 0)
                 new, share = network.layers[self._leaders.get(name, name)], None
             elif fitness := problem.fitness(inputs):

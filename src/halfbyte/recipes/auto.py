@@ -11,6 +11,7 @@ from halfbyte.recipes.stages.factors import fold_factors
 from halfbyte.recipes.stages.fitting import fit_layers, observe_for_fitting
 from halfbyte.recipes.stages.placement import place_quantizers, spare_mixed_outputs
 from halfbyte.recipes.stages.ranges import search_ranges
+from halfbyte.recipes.stages.sharing import round_shared_weights
 from halfbyte.recipes.stages.twins import find_twins, tie_twins
 from halfbyte.recipes.stages.unexplored import spare_unexplored
 from halfbyte.recipes.stages.units import convert_first_inputs, convert_later_inputs
@@ -28,6 +29,7 @@ def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> l
         partial(spare_unexplored, calibration=calibration),
         partial(spare_amplified, calibration=calibration),
         convert_first_inputs,
+        round_shared_weights,
         fold_factors,
         convert_later_inputs,
         allocate_activation_bits,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.format import packing, winograd
-from halfbyte.format.writer import write
+from halfbyte.format.writer import most_bytes
 from halfbyte.graph.layers import Layer
 from halfbyte.methods.allocation import cheapest_steps
 from halfbyte.methods.grid import MIN_SCALE, Grid, code_limits
@@ -20,6 +20,7 @@ from halfbyte.methods.sensitivity import innovation
 from halfbyte.onnxkit.nodes import name_of
 from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.stages.factors import with_factors
+from halfbyte.recipes.stages.sharing import with_shared_codes
 from halfbyte.simulate.recording import integer_input, layer_record
 
 _WINOGRAD_WEIGHT_BITS = winograd.LARGEST_CODE.bit_length() + 1
@@ -133,7 +134,7 @@ def _file_bytes(plan: Plan, widths: Widths) -> int:
         codes = torch.zeros(layer.weight.shape, dtype=torch.int8)
         record = layer_record(codes, bits, scale, ones, integer_input(plan.grids, layer))
         records[layer.name] = with_factors(plan, layer.name, record)
-    return write(replace(plan, records=records).quantization()).ByteSize() + _NOTES_BYTES
+    return most_bytes(with_shared_codes(plan, records)) + _NOTES_BYTES
 
 
 def _bytes(widths: Widths) -> int:
