@@ -29,6 +29,7 @@ from halfbyte.onnxkit.nodes import (
 
 
 @damaged_file()
+@np.errstate(all="ignore")  # A damaged scale may be NaN.
 def read(proto: onnx.ModelProto) -> Quantization:
     """Split a model into its records and a graph without quantization operators."""
     model = ir.from_proto(proto)
