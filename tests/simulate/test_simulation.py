@@ -5,6 +5,7 @@ import torch
 from models import pictures, run
 
 from halfbyte.format.reader import read
+from halfbyte.format.writer import write
 from halfbyte.methods.grid import Grid
 from halfbyte.simulate.simulation import Simulation
 
@@ -42,3 +43,15 @@ def test_gradient_steps_mend_a_spoilt_model(residual, quantized):
         optimiser.step()
     errors = [np.square(y - wanted.numpy()).mean() for y in (before, *simulation.run({"input": x}))]
     assert errors[1] < 0.2 * errors[0]
+
+
+def test_moved_parameters_go_back_to_records_that_compute_the_same(quantized):
+    records, x = read(quantized.to_onnx()), pictures(8)
+    simulation = Simulation(records, CPU)
+    assert write(simulation.quantization()) == write(records)
+    (before,) = simulation.run({"input": x})
+    with torch.no_grad():
+        for k, parameter in enumerate(simulation.parameters()):
+            parameter *= 1 + 0.1 * (-1) ** k
+    (moved,), written = simulation.run({"input": x}), run(write(simulation.quantization()), x)
+    assert np.square(written - moved).mean() < 0.02 * np.square(before - moved).mean()

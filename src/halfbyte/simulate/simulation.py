@@ -1,6 +1,7 @@
 """The quantized model as a torch module."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from halfbyte.graph.operators import laid_out
 from halfbyte.methods.grid import Grid
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.nodes import name_of
+from halfbyte.simulate.recording import grid_record, layer_record
 
 
 def _parameter(array: np.ndarray, device: torch.device) -> nn.Parameter:
@@ -32,6 +34,9 @@ class SimulatedGrid(nn.Module):
         """Return the grid, shaped to broadcast against a tensor of this many axes."""
         shape = (-1, *[1] * (axes - 2)) if self.scale.ndim else ()
         return Grid(*(x.reshape(shape) for x in (self.scale, self.low, self.high)))
+
+    def record(self) -> ActivationGrid:
+        return grid_record(Grid(self.scale.detach().clone(), self.low, self.high))
 
 
 class SimulatedLayer(nn.Module):
@@ -56,6 +61,14 @@ class SimulatedLayer(nn.Module):
             self._kept = self.scale._version, self._weight()
         return self._kept[1], self.bias
 
+    def record(self, input_grid: ActivationGrid | None) -> QuantizedLayer:
+        """Return the same codes with the present scale and bias."""
+        old = self._record
+        codes, bits = as_tensor(old.codes), as_tensor(old.bits)
+        scale, bias = self.scale.detach().clone(), self.bias.detach().clone()
+        new = layer_record(codes, bits, scale, bias, input_grid if old.integer else None)
+        return replace(old, scale=new.scale, bias=new.bias)
+
     def _weight(self) -> Tensor:
         record, device = self._record, self.scale.device
         weight = as_tensor(record.codes, device) * record.by_channel(self.scale)
@@ -78,18 +91,32 @@ class Simulation(nn.Module):
     ) -> None:
         super().__init__()
         self.graph, self.device, self._watch = quantization.model.graph, device, watch
-        self._records = quantization.activations
+        self._start, self._records = quantization, quantization.activations
         self._executor = Executor(quantization.model, device)
         self._inputs = {
             name_of(node): name_of(node.inputs[0]) for node in self.graph if node.inputs
         }
-        # Values that share a record share a grid. Names may hold dots, so torch gets a plain list.
-        shared = {id(record): SimulatedGrid(record, device) for record in self._records.values()}
-        self.grids = {name: shared[id(record)] for name, record in self._records.items()}
+        # Equal grids stay equal, as pooling and twins need. torch takes no names with dots.
+        keys = {name: tuple(x.tobytes() for x in astuple(y)) for name, y in self._records.items()}
+        shared = {keys[name]: SimulatedGrid(x, device) for name, x in self._records.items()}
+        self.grids = {name: shared[key] for name, key in keys.items()}
         self.layers: dict[str, SimulatedLayer] = {}
         self._parts = nn.ModuleDict({f"grid{k}": grid for k, grid in enumerate(shared.values())})
+        firsts: dict[object, str] = {}
         for name, record in quantization.layers.items():
+            key = record.scale.tobytes(), record.bias.tobytes(), keys.get(self._inputs[name])
+            twin = firsts.setdefault(key, name)
             self.set_layer(name, record)
+            if twin != name and np.array_equal(quantization.layers[twin].codes, record.codes):
+                self.layers[name].scale = self.layers[twin].scale
+                self.layers[name].bias = self.layers[twin].bias
+
+    def quantization(self) -> Quantization:
+        """Return the records that the parameters now stand for."""
+        made = {grid: grid.record() for grid in self.grids.values()}
+        grids = {name: made[grid] for name, grid in self.grids.items()}
+        layers = {name: x.record(grids.get(self._inputs[name])) for name, x in self.layers.items()}
+        return replace(self._start, layers=layers, activations=grids)
 
     def set_layer(self, name: str, record: QuantizedLayer) -> None:
         input_grid = self._records.get(self._inputs[name])

@@ -89,6 +89,18 @@ class Tasks:
         usable = ((x, own) for x, own in parts if any(y.requires_grad and y.numel() for y in own))
         return [task.probe([y.float() for y in own], noise) for task, own in usable]
 
+    def divergence(self, got: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+        """Return the sum of `Task.divergence` over the parts whose outputs are floats.
+
+        Rows must pair up, so none of the outputs may follow a selection.
+        """
+        losses = [
+            part.task.divergence(*([y.float() for y in part.of(x)] for x in (got, wanted)))
+            for part in self.parts
+            if any(y.is_floating_point() and y.numel() for y in part.of(got))
+        ]
+        return sum(losses, got[0].new_zeros(()).float())
+
     def require_metric(self, purpose: str) -> None:
         """Raise unless there is a metric to hold."""
         # A detector may give its raw heads beside the boxes that it decodes from them.

@@ -68,6 +68,17 @@ class Classify(Task):
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
+    def _softened(self, output: Tensor) -> Tensor:
+        rows = output.reshape(-1, self.classes)
+        logits = (rows + 1e-30).log() if self.probabilities else rows.clamp(min=-_LARGEST_LOGIT)
+        return (logits / _TEMPERATURE).log_softmax(1)
+
+    def divergence(self, got: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+        """KL at the probe's temperature, scaled so that its curvature is the probe's."""
+        p, q = self._softened(wanted[0]), self._softened(got[0])
+        loss = _TEMPERATURE**2 * (p.exp() * (p - q)).sum()
+        return loss + self.otherwise.divergence(got, wanted) if self.otherwise else loss
+
     def probe(self, outputs: Sequence[Tensor], noise: Callable[[Tensor], Tensor]) -> Tensor:
         """The curvature of KL is the Fisher information of the softmax, diag(p) − p·pᵀ."""
         output = outputs[0].reshape(-1, self.classes)

@@ -122,9 +122,13 @@ class Task(ABC):
     def errors(self, got: Sequence[Array], wanted: Sequence[Array]) -> list[Array]:
         """Return the differences, weighted so that the loss is half their sum of squares.
 
-        `probe` and `losses` follow from these, so a task gives either this or both of those.
+        `divergence`, `probe` and `losses` follow from these, so a task gives this or all of those.
         """
         raise NotImplementedError
+
+    def divergence(self, got: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+        """Return the loss summed over the samples, for gradients to lower."""
+        return sum((x.square().sum() / 2 for x in self.errors(got, wanted)), got[0].new_zeros(()))
 
     def probe(self, outputs: Sequence[Tensor], noise: Callable[[Tensor], Tensor]) -> Tensor:
         """Return a number whose gradient g has E[(g·δ)²] = 2·loss, for any small change δ.
