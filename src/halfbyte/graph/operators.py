@@ -69,22 +69,47 @@ def _cast(node: ir.Node, x: Tensor) -> Tensor | None:
     return x.to(wanted).view_as(x) if wanted and x.dtype in _FLOATS.values() else None
 
 
-def _resize(node: ir.Node, x: Tensor, *terms: Tensor | None) -> Tensor | None:
-    """Only the usual upsampling: repeating each position a whole number of times."""
-    scales = terms[1].tolist() if len(terms) > 1 and terms[1] is not None else []
-    plain = {
-        "mode": "nearest",
-        "coordinate_transformation_mode": "asymmetric",
-        "nearest_mode": "floor",
-    }
-    if any(attribute(node, name) != wanted for name, wanted in plain.items()):
-        return None
-    whole = len(scales) == x.ndim and all(scale.is_integer() for scale in scales)
+def _resize(
+    node: ir.Node,
+    x: Tensor,
+    region: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+) -> Tensor | None:
+    """Only the usual upsampling: by whole factors, repeating positions or else bilinear."""
+    if sizes is not None and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+        factors = [new / old for new, old in zip(sizes.tolist(), x.shape, strict=False)]
+    else:
+        factors = [] if scales is None else scales.tolist()
+    whole = len(factors) == x.ndim and all(factor.is_integer() for factor in factors)
     if not whole or "axes" in node.attributes:
         return None
-    for axis, scale in enumerate(scales):
-        x = x.repeat_interleave(int(scale), axis) if scale > 1 else x
-    return x.view_as(x)
+    mode = attribute(node, "mode")
+    frame = attribute(node, "coordinate_transformation_mode", "half_pixel")
+    if (mode, frame, attribute(node, "nearest_mode")) == ("nearest", "asymmetric", "floor"):
+        for axis, factor in enumerate(factors):
+            x = x.repeat_interleave(int(factor), axis) if factor > 1 else x
+        return x.view_as(x)
+    known = frame in ("half_pixel", "pytorch_half_pixel", "align_corners")
+    if mode != "linear" or not known or factors[:-2] != [1, 1] or attribute(node, "antialias"):
+        return None
+    size = [int(factor) * side for factor, side in zip(factors[2:], x.shape[2:], strict=True)]
+    return functional.interpolate(x, size, mode="bilinear", align_corners=frame == "align_corners")
+
+
+def _pad(
+    node: ir.Node, x: Tensor, pads: Tensor, value: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor | None:
+    if attribute(node, "mode", "constant") != "constant" or axes is not None or pads.min() < 0:
+        return None
+    return pad(x, pads.reshape(2, -1).T.tolist(), 0 if value is None else value.item())
+
+
+def _depth_to_space(node: ir.Node, x: Tensor) -> Tensor:
+    side = attribute(node, "blocksize")
+    if attribute(node, "mode", "DCR") == "DCR":
+        x = x.unflatten(1, (side * side, -1)).transpose(1, 2).flatten(1, 2)
+    return functional.pixel_shuffle(x, side)
 
 
 def _pool(node: ir.Node, x: Tensor) -> Tensor | None:
@@ -221,6 +246,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda node, *parts: torch.cat(parts, attribute(node, "axis")),
     "Conv": _conv,
     DENSE: lambda node, x, weight, bias: functional.linear(x, weight, bias),
+    "DepthToSpace": _depth_to_space,
     "DequantizeLinear": _dequantize,
     "Div": lambda node, a, b: a / b,
     "Erf": lambda node, x: x.erf(),
@@ -237,6 +263,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "MatMul": lambda node, a, b: a @ b,
     "MaxPool": _pool,
     "Mul": lambda node, a, b: a * b,
+    "Pad": _pad,
     "PRelu": lambda node, x, slope: torch.where(x < 0, x * slope, x),
     "QuantizeLinear": _quantize,
     "ReduceMean": _mean,
@@ -261,6 +288,8 @@ def run_in_torch(node: ir.Node, inputs: Sequence[Any]) -> Sequence[Tensor] | Non
 
     It and torch differ on integers, which wrap or divide otherwise, and on empty tensors.
     """
+    if is_op(node, "Resize"):  # Older files give an empty tensor for an operand they leave out.
+        inputs = [inputs[0], *(x if x is not None and x.numel() else None for x in inputs[1:])]
     given = [x for x in inputs if x is not None]
     if not is_op(node, *_OPERATORS) or not all(isinstance(x, Tensor) for x in given):
         return None
