@@ -165,12 +165,15 @@ def test_the_papers_mutation():
     np.testing.assert_allclose(counts, [500, 500, 98000, 1000], rtol=0.15)
 
 
-@pytest.mark.parametrize(("fitness", "after"), [("layer", 3), ("model", 5), ("model", 14)])
+@pytest.mark.parametrize(
+    ("fitness", "seeding", "after"),
+    [("layer", True, 3), ("model", True, 5), ("model", True, 10), ("model", False, 6)],
+)
 def test_a_killed_run_resumes_to_the_same_bytes(
-    residual, rough, tmp_path, monkeypatch, caplog, fitness, after
+    residual, rough, tmp_path, monkeypatch, caplog, fitness, seeding, after
 ):
     monkeypatch.setattr(state, "_WORK_PER_SAVE", 0)
-    options = {**QUICK, "fitness": fitness, "generations": 2, "held_back": 0}
+    options = {**QUICK, "fitness": fitness, "seeding": seeding, "generations": 2, "held_back": 0}
     whole = halfbyte.evolve(rough, residual, DATA, **options)
     options["checkpoint"] = tmp_path / "checkpoint"
     with pytest.raises(SystemError):
@@ -281,6 +284,9 @@ def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(residual, rough, 
         threaded.content == halfbyte.evolve(rough, residual, DATA, ray="local", **options).content
     )
 
+    guided = options | {"seeding": True}
+    unshared = halfbyte.evolve(rough, residual, DATA, **guided).content
+
     marks, killed = cluster.RayScorer.results, []
 
     def deadly(self, changes):
@@ -294,6 +300,7 @@ def test_ray_gives_the_same_bytes_and_survives_a_killed_worker(residual, rough, 
         assert ray.util.get_node_ip_address() == "127.0.0.1"
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
         result = halfbyte.evolve(rough, residual, DATA, ray="auto", **options)
+        assert halfbyte.evolve(rough, residual, DATA, ray="auto", **guided).content == unshared
     assert killed and result.content == threaded.content
 
 

@@ -25,7 +25,7 @@ _LEAST_HELD_BACK = 4
 
 @takes(Evolve)
 def evolve(asked: Evolve) -> QuantizedModel:
-    """Evolve the codes of a halfbyte file, or of another tool's QDQ file, towards `reference`.
+    """Evolve a halfbyte file, or another tool's QDQ file, towards `reference`.
 
     Returns the start unchanged unless held-back samples show a gain; `findings` tells which.
     KeyboardInterrupt ends the run with the best so far. The arguments are the command's options,

@@ -1,1 +1,1 @@
-"""Improve the codes of a model that is already quantized."""
+"""Improve a model that is already quantized."""

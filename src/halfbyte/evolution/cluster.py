@@ -11,7 +11,7 @@ import onnx
 from halfbyte._support.errors import HalfbyteError, brief, install_line, needs_extra
 from halfbyte._support.spill import FeedBuffer, MemoryBudget
 from halfbyte.data.calibration import MEMORY_BUDGET
-from halfbyte.evolution.candidates import Change, LocalScorer
+from halfbyte.evolution.candidates import Candidate, Change, LocalScorer
 from halfbyte.evolution.ray_settings import confined, impatient
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
@@ -57,7 +57,7 @@ class Worker:
         self._device, self._accepted = device, 0
         self._scorer: LocalScorer | None = None
 
-    def results(self, references: list[Any], *changes: Change) -> list[list[BatchResult]]:
+    def results(self, references: list[Any], *changes: Candidate) -> list[list[BatchResult]]:
         """The first reference is to the worker's share, and the rest to the accepted changes."""
         import ray
 
@@ -104,7 +104,7 @@ class RayScorer:
         ]
         self.workers = [[actor.remote(device) for _ in range(columns)] for _ in range(rows)]
 
-    def results(self, changes: Sequence[Change]) -> list[list[BatchResult]]:
+    def results(self, changes: Sequence[Candidate]) -> list[list[BatchResult]]:
         ray, rows, columns = self._ray, len(self.workers), len(self.workers[0])
         sent = [ray.put(change) for change in changes]
         calls = [

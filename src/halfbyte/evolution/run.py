@@ -14,6 +14,10 @@ import onnx
 from halfbyte._support.files import PathLike
 from halfbyte._support.progress import Tracker
 from halfbyte.data.calibration import Calibration
+from halfbyte.evolution.candidates import Judge, LocalScorer
+from halfbyte.evolution.cluster import RayScorer
+from halfbyte.evolution.guide import Guide
+from halfbyte.evolution.guided_search import GuidedSearch
 from halfbyte.evolution.layer_fitness import LayerEvolution
 from halfbyte.evolution.model_fitness import GENERATIONS, Population
 from halfbyte.evolution.settings import EvolutionSettings
@@ -26,8 +30,10 @@ from halfbyte.recipes.ranking import least_sensitive_first
 from halfbyte.scoring.evaluator import Evaluation, unmet
 from halfbyte.scoring.sample_set import SampleSet
 from halfbyte.scoring.user_metric import Metric, metric_identity
+from halfbyte.simulate.rerun import fastest_device
 
 _TRACED_STEPS = 6
+_ONE_IN = 3  # Of the fitted samples selects in the guided search.
 
 log = logging.getLogger("halfbyte")
 
@@ -77,13 +83,13 @@ class Run:
         If `traced`, the history gets the whole model's fitness on both sets of samples.
         """
         state, stopped = self._until(deadline, saved, ray, traced)
-        after = self._evaluation(state) if state.layers else before
-        gained = bool(state.layers) and (not self._guarded or after.improves(before))
+        after = self._evaluation(state) if state.changed else before
+        gained = state.changed and (not self._guarded or after.improves(before))
         if (most := self._settings.max_drop) is not None:
             gained |= state.met and before.drop()["points"] > most
             if (drop := (after if gained else before).drop())["points"] > most:
                 raise unmet(most, "at these widths", drop)
-        return self._layers.network(state.layers) if gained else None, Outcome(
+        return self._network(state) if gained else None, Outcome(
             gained=gained,
             stopped=stopped,
             steps=state.step,
@@ -94,11 +100,15 @@ class Run:
             history=[self._trace(State()) if traced else {}, *state.history],
         )
 
+    def _network(self, state: State) -> Quantization:
+        network = self._layers.network(state.layers)
+        return state.rescaling.applied(network) if state.rescaling else network
+
     def _evaluation(self, state: State) -> Evaluation:
         return self.evaluate(self._session(state))
 
     def _session(self, state: State) -> Session:
-        written = write(self._layers.network(state.layers), packed=False)
+        written = write(self._network(state), packed=False)
         return Session(written, self._model.network.threads)
 
     def _trace(self, state: State) -> dict[str, float]:
@@ -109,8 +119,12 @@ class Run:
 
     @cached_property
     def _selection(self) -> SampleSet:
-        calibration = self._calibration
-        return self._model.sample_set(calibration, calibration.fitted_originals, self._metric)
+        return self._model.sample_set(self._calibration, self._selecting, self._metric)
+
+    @property
+    def _selecting(self) -> list[int]:
+        """Samples that gave the gradients would always select the longest step along them."""
+        return self._calibration.fitted_originals[:: _ONE_IN if self._settings.guided else 1]
 
     def _meets(self, state: State) -> bool:
         most = self._settings.max_drop
@@ -123,12 +137,17 @@ class Run:
         settings, state = self._settings, checkpoint.load() if checkpoint else State()
         state = state if state.step else replace(state, met=self._meets(state))
         total = self._sweep_steps
-        if settings.fitness == "model":
+        if settings.guided:
+            total += 1 + settings.guided_generations
+            if not state.search:  # An older checkpoint's generations mutated codes. Those stay.
+                state = replace(state, step=min(state.step, self._sweep_steps + 1), survivors=[])
+        elif settings.fitness == "model":
             total += 1 + len(self._layers.mutable) * (settings.generations or GENERATIONS)
         left = None if settings.repeats else total - state.step
         try:
             for reached in self._progress(self._steps(state, ray, traced), "Evolving", left):
-                met = state.met if reached.layers is state.layers else self._meets(reached)
+                same = reached.layers is state.layers and reached.rescaling is state.rescaling
+                met = state.met if same else self._meets(reached)
                 if state.met and not met:
                     return state, "max-drop"
                 state = replace(reached, met=met)
@@ -161,10 +180,32 @@ class Run:
             if state.layers and self._guarded:
                 gained = self._evaluation(state).improves(self._evaluation(State()))
                 state = state if gained else replace(state, layers={})
-            yield (state := replace(state, step=state.step + 1, status="", order=self._order()))
-        held_back = self._deciding if self._guarded else None
-        population = Population(layers, settings, self._selection, held_back, ray)
-        yield from population.generations(state, self._sweep_steps + 1)
+            order = [] if settings.guided else self._order()
+            yield (state := replace(state, step=state.step + 1, status="", order=order))
+        origin = layers.network(state.layers)
+        judges, first = self._judges(origin, ray), self._sweep_steps + 1
+        if settings.guided:
+            fitted, batch = self._calibration.fitted, self._selection.answers.size
+            others = sorted(set(fitted) - set(self._selecting)) or fitted
+            teaching = replace(self._calibration, fitted=others)
+            guide = Guide(layers, origin, self._model, teaching, batch, settings.seed)
+            yield from GuidedSearch(guide, origin, settings, *judges).generations(state, first)
+        else:
+            yield from Population(layers, settings, *judges).generations(state, first)
+
+    def _judges(self, network: Quantization, ray: Any) -> tuple[Judge, Judge | None]:
+        """Return the judges of selection and of the held-back samples, which stay local."""
+        machine, selection = self._model.network, self._selection
+        device = fastest_device(network, machine.accelerator)
+
+        def local(x: SampleSet) -> Judge:
+            return Judge(x, LocalScorer(network, x.batches, x.answers, machine.threads, device))
+
+        held_back = local(self._deciding) if self._guarded else None
+        if not ray:
+            return local(selection), held_back
+        population, theirs = self._settings.population, fastest_device(network, None)
+        return Judge(selection, RayScorer(ray, network, selection, population, theirs)), held_back
 
     def _order(self) -> list[str]:
         layers = self._layers

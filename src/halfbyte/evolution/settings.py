@@ -9,6 +9,7 @@ from halfbyte._support.options import Seeded, check_amount, check_count
 
 _LARGEST_POPULATION = 4096
 _MOST_GENERATIONS = 100_000
+_GUIDED_GENERATIONS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +26,17 @@ class EvolutionSettings(Seeded):
 
     @property
     def repeats(self) -> bool:
-        """Whether model fitness goes over the layers again and again until time is up."""
+        """Whether model fitness goes on until time is up."""
         return self.fitness == "model" and self.time is not None and self.generations is None
+
+    @property
+    def guided(self) -> bool:
+        """Whether model fitness follows gradients. Without seeding, it mutates codes at random."""
+        return self.fitness == "model" and self.seeding
+
+    @property
+    def guided_generations(self) -> int:
+        return self.generations or _GUIDED_GENERATIONS
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,6 +14,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from halfbyte._support.files import write_atomically
+from halfbyte.evolution.candidates import Rescaling
 from halfbyte.format.records import QuantizedLayer
 from halfbyte.scoring.evaluator import Drop
 
@@ -28,8 +29,10 @@ log = logging.getLogger("halfbyte")
 class State:
     """After `step` steps, `layers` holds the records that have changed.
 
-    For model fitness, `order` lists layers from the least sensitive, and `survivors` are the
-    parents of the next generation, with their `ranks`. `met` is whether `--max-drop` holds.
+    In the paper's loop, `order` lists layers from the least sensitive, and `survivors` are the
+    parents of the next generation, with their `ranks`. The guided search keeps its own arrays in
+    `search`, and the `rescaling` that applies on top of `layers`. `met` is whether `--max-drop`
+    holds.
     """
 
     step: int = 0
@@ -40,6 +43,12 @@ class State:
     ranks: list[list[float]] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)
     met: bool = False
+    search: Mapping[str, np.ndarray] = field(default_factory=dict)
+    rescaling: Rescaling | None = None
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.layers or self.rescaling)
 
 
 class Figures(TypedDict):
@@ -91,12 +100,15 @@ class Checkpoint:
                     (name, replace(self._start[name], **{a: stored[f"{a}{i}"] for a in _ARRAYS}))
                     for i, name in enumerate(facts["names"])
                 ]
+                search = {name: stored[f"search_{name}"] for name in facts.get("search", ())}
+                rescaled = [stored[f"rescaled{i}"] for i in range(facts.get("rescaled", 0))]
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             log.warning("%s is damaged or from another run: starting afresh.", self._path)
             return State()
         log.warning("Resuming after step %d from %s.", facts["step"], self._path)
         layers, survivors = dict(records[: facts["changed"]]), records[facts["changed"] :]
-        return State(layers=layers, survivors=survivors, **{k: facts[k] for k in _FACTS})
+        state = State(layers=layers, survivors=survivors, **{k: facts[k] for k in _FACTS})
+        return replace(state, search=search, rescaling=Rescaling(rescaled) if rescaled else None)
 
     def save(self, state: State, now: bool = False) -> None:
         if (started := time.monotonic()) < self._due and not now:
@@ -105,6 +117,10 @@ class Checkpoint:
         facts = {name: getattr(state, name) for name in _FACTS}
         facts |= {"key": self._key, "names": [n for n, _ in records], "changed": len(state.layers)}
         arrays = {f"{a}{i}": getattr(x, a) for i, (_, x) in enumerate(records) for a in _ARRAYS}
+        rescaled = state.rescaling.arrays if state.rescaling else ()
+        facts |= {"search": list(state.search), "rescaled": len(rescaled)}
+        arrays |= {f"search_{name}": x for name, x in state.search.items()}
+        arrays |= {f"rescaled{i}": x for i, x in enumerate(rescaled)}
         file = io.BytesIO()
         np.savez(file, facts=np.frombuffer(json.dumps(facts).encode(), np.uint8), **arrays)
         write_atomically(self._path, file.getvalue())

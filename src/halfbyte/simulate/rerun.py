@@ -96,8 +96,7 @@ class Rerunner:
         later = [self._stage(span) for span in spans[1:]]
 
         def attempt(first: Stage, index: int) -> Result:
-            values = _through([first, *later], self._live[index])
-            return finish(index, [np.atleast_1d(values[name]) for name in self._outputs])
+            return finish(index, self._finished([first, *later], self._live[index]))
 
         pool = ThreadPoolExecutor(self._threads)
         try:
@@ -116,6 +115,20 @@ class Rerunner:
             return done + [list(results) for results in running]
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def whole(self, finish: Callable[[int, list[np.ndarray]], Result]) -> list[Result]:
+        """Return `finish(batch number, outputs)` for each batch, of the network as it stands."""
+        stage = self._open(self.network, (0, len(self._nodes)))
+
+        def attempt(index: int) -> Result:
+            return finish(index, self._finished([stage], self._batches[index]))
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            return list(pool.map(attempt, range(len(self._batches))))
+
+    def _finished(self, stages: Iterable[Stage], values: Feeds) -> list[np.ndarray]:
+        values = _through(stages, values)
+        return [np.atleast_1d(values[name]) for name in self._outputs]
 
     def _cuttable(self, place: int) -> int:
         """A piece's inputs are tensors, so a cut moves to before any sequence that crosses it."""
