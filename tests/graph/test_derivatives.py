@@ -12,6 +12,7 @@ CONSTANTS = {
     "nothing": np.zeros(0, "f4"),
     "factors": np.array([1, 1, 2, 3], "f4"),
     "sizes": np.array([2, 8, 9, 10]),
+    "uneven": np.array([2, 8, 7, 16]),
     "pads": np.array([0, 1, 2, 0, 0, 0, 1, 3]),
     "filler": np.array(0.5, "f4"),
 }
@@ -26,6 +27,8 @@ FRAME = "coordinate_transformation_mode"
         'Resize<mode="linear">(x, nothing, "", sizes)',
         f'Resize<mode="linear", {FRAME}="pytorch_half_pixel">(x, "", factors)',
         f'Resize<mode="linear", {FRAME}="align_corners">(x, "", factors)',
+        'Resize<mode="linear">(x, "", "", uneven)',
+        f'Resize<mode="linear", {FRAME}="align_corners">(x, "", "", uneven)',
         "Pad(x, pads)",
         "Pad(x, pads, filler)",
         "DepthToSpace<blocksize=2>(x)",

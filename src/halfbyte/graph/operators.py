@@ -76,24 +76,26 @@ def _resize(
     scales: Tensor | None = None,
     sizes: Tensor | None = None,
 ) -> Tensor | None:
-    """Only the usual upsampling: by whole factors, repeating positions or else bilinear."""
+    """Only the usual upsampling: repeating each position a whole number of times, or bilinear."""
     if sizes is not None and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
         factors = [new / old for new, old in zip(sizes.tolist(), x.shape, strict=False)]
     else:
         factors = [] if scales is None else scales.tolist()
-    whole = len(factors) == x.ndim and all(factor.is_integer() for factor in factors)
-    if not whole or "axes" in node.attributes:
+    whole = all(factor.is_integer() for factor in factors)
+    if len(factors) != x.ndim or min(factors) < 1 or "axes" in node.attributes:
         return None
     mode = attribute(node, "mode")
     frame = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    if (mode, frame, attribute(node, "nearest_mode")) == ("nearest", "asymmetric", "floor"):
+    repeats = (mode, frame, attribute(node, "nearest_mode")) == ("nearest", "asymmetric", "floor")
+    if whole and repeats:
         for axis, factor in enumerate(factors):
             x = x.repeat_interleave(int(factor), axis) if factor > 1 else x
         return x.view_as(x)
     known = frame in ("half_pixel", "pytorch_half_pixel", "align_corners")
+    known &= whole or sizes is not None  # Other factors leave part of a position over.
     if mode != "linear" or not known or factors[:-2] != [1, 1] or attribute(node, "antialias"):
         return None
-    size = [int(factor) * side for factor, side in zip(factors[2:], x.shape[2:], strict=True)]
+    size = [round(factor * side) for factor, side in zip(factors[2:], x.shape[2:], strict=True)]
     return functional.interpolate(x, size, mode="bilinear", align_corners=frame == "align_corners")
 
 
