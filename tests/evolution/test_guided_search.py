@@ -52,6 +52,16 @@ def test_the_kind_of_scales_stays(options):
     assert (np.frexp(scales)[0] == 0.5).all() == (options["scales"] == "fixed-point")
 
 
+@pytest.mark.parametrize("options", [{"method": "aciq", "activations": 4}, {"activations": 32}])
+def test_layers_that_run_in_float_move_too(options):
+    model, data = chain(), noise(48, 4, 32)
+    start = halfbyte.quantize(model, data, weights=3, **NEAREST | options)
+    fitted = halfbyte.evolve(start, model, data, held_back=0, threads=1)
+    result = halfbyte.evolve(start, model, data, held_back=0, **GUIDED)
+    assert error(result, model, data) < error(fitted, model, data)
+    assert abs(len(result.content) - len(start.content)) < 16
+
+
 def test_a_metric_with_no_gradient_moves_the_outputs_away_from_float():
     model, data, unseen = chain(1), noise(96, 4, 32), noise(64, 4, 32, seed=1)
     threshold = np.median(run(model, data))
