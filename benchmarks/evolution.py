@@ -50,7 +50,6 @@ CASES = [
 EDGE_CASES = [
     Case("selfie nearest", "selfie", NEAREST, ("", MODEL)),
     Case("selfie auto", "selfie", "", ("", MODEL)),
-    Case("rlfn nearest", "rlfn_x4", NEAREST, ("", MODEL)),
 ]
 
 

@@ -8,11 +8,16 @@ import squares
 from models import error, noise, parsed, pictures, run, weights
 
 import halfbyte
+from halfbyte.data.targets import Target
 from halfbyte.evolution import state
 from halfbyte.evolution.candidates import Rescaling
 from halfbyte.evolution.guide import Guide
+from halfbyte.evolution.guided_search import replaces
 from halfbyte.format.reader import read
 from halfbyte.format.writer import write
+from halfbyte.scoring.evaluator import Evaluator
+from halfbyte.tasks import recognise
+from halfbyte.tasks.task import Evidence
 
 GUIDED = {"fitness": "model", "generations": 2, "population": 2, "threads": 1}
 NEAREST = {"method": "nearest", "allow_collapse": True}
@@ -90,6 +95,17 @@ def test_what_only_the_selection_samples_reward_does_not_stay():
     steps = result.findings["history"][-2:]
     assert all(x["selection"] > 0.005 > -0.005 > x["held_back"] for x in steps)
     assert kept(result) == [False, False]
+
+
+@pytest.mark.parametrize(("lost", "replaced"), [(2, True), (20, False)])
+def test_a_closer_candidate_replaces_one_whose_lead_in_points_may_be_luck(lost, replaced):
+    wanted = np.tile(np.float32([0.01, 0]), (200, 1))
+    evaluator = Evaluator(recognise(Evidence([wanted], 200), "classify"))
+    far, close = 50 * wanted, wanted.copy()
+    close[:lost] *= -1
+    truth = [Target(np.array(0), "labels")] * 200
+    old, new = (evaluator.evaluate([([y], [wanted], 200, truth)]) for y in (far, close))
+    assert new.score == old.score - lost / 2 and replaces(new, old) == replaced
 
 
 def test_a_constant_channel_keeps_its_bias_on_a_finer_input_grid():

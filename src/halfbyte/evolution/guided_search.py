@@ -18,6 +18,12 @@ _GUIDED_STRIDE, _OUTPUT_STRIDE = 0.5, 0.05
 _AFTER_GAIN, _AFTER_LOSS = 1.5, -0.8
 
 
+def replaces(new: Evaluation, kept: Evaluation) -> bool:
+    """Say whether `new` has more points, or is closer to float and has not clearly fewer. A few
+    lucky points would otherwise shut out every later candidate."""
+    return new.rank < kept.rank or (new.rank[1] < kept.rank[1] and not kept.improves(new))
+
+
 class GuidedSearch:
     """A candidate is Σ gene · direction. The directions are the parts of the guide's, and if there
     are labels or a metric, which may want other outputs than float's, moves of the last layers.
@@ -53,7 +59,7 @@ class GuidedSearch:
                 entry["held_back"] = new.figure()
                 # Only a change to the user's own file has to allow for the number of looks.
                 looks = 1 if state.layers else max(planned, generation + 1)
-                stays = (stays or new.improves(kept)) and new.improves(origin, looks)
+                stays = replaces(new, kept) and new.improves(origin, looks)
             if stays:
                 state, kept = replace(state, rescaling=best), new
             status = f"best {chosen.criterion} {chosen.figure():.4g}"
