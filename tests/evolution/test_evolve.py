@@ -3,7 +3,6 @@ import runpy
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -72,7 +71,8 @@ def test_channel_factors_and_mixed_widths_are_respected(mixed):
     records, rng = read(sound.to_onnx()), np.random.default_rng(0)
     for name, layer in records.layers.items():  # Lose a third of the codes, for evolve to find.
         kept = rng.random(layer.codes.shape) > 1 / 3
-        records.layers[name] = replace(layer, codes=layer.codes * kept)
+        middle = sum(layer.trellis.symbol_limits(layer.bits)) // 2 if layer.trellis else 0
+        records.layers[name] = layer.with_stored(np.where(kept, layer.stored, middle))
     start, least = write(records), error(sound, model, UNSEEN)
     assert error(start, model, UNSEEN) > 10 * least
     result = halfbyte.evolve(start, model, DATA, samples=64, held_back=0)

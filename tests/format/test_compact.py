@@ -14,6 +14,7 @@ from qdq import built, grid, layer
 
 import halfbyte
 from halfbyte.format.constants import in_half_precision
+from halfbyte.format.drafts import Draft
 from halfbyte.format.reader import read
 from halfbyte.format.records import Quantization
 from halfbyte.format.sizes import byte_counts
@@ -96,7 +97,10 @@ def with_values(records, top, rounded):
         bias = (rng.normal(size=len(scale)) * 2 ** rng.uniform(0, 28, len(scale))).astype("i4")
         if rounded:
             scale, bias = in_half_precision(scale), in_half_precision(bias)
-        layers[name] = replace(x, scale=scale, bias=bias, codes=np.flip(x.codes, 1))
+        other = np.flip(x.stored, 1)
+        if x.trellis:  # Its path must still end in zeros.
+            other = other % 32 + x.stored // 32 * 32
+        layers[name] = replace(x.with_stored(other), scale=scale, bias=bias)
     return replace(records, layers=layers)
 
 
@@ -115,7 +119,10 @@ def test_the_size_does_not_depend_on_what_was_learnt(mixed):
     records = read(mixed[1].to_onnx())
     size = write(records).ByteSize()
     assert write(with_values(records, -5, True)).ByteSize() == size
-    zeros = {k: replace(x, codes=0 * x.codes) for k, x in records.layers.items()}
+    zeros = {}
+    for name, x in records.layers.items():
+        codes, trellis = Draft(x.codes.shape, x.bits, x.trellis and x.trellis.levels).codes()
+        zeros[name] = replace(x, codes=codes, trellis=trellis)
     bound = most_bytes(replace(records, layers=zeros))
     assert size < write(with_values(records, [-5, -20, 9], True)).ByteSize() <= bound < size + 400
 

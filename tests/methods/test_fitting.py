@@ -69,7 +69,7 @@ def test_refit_cancels_an_error_in_the_input():
 def test_feedback_equals_solving_again_after_each_weight():
     weight, x, y = problem()
     objective, grid = refit(weight, moments_of(x, y)), grid_for(weight)
-    codes = round_with_feedback(objective, grid)
+    codes = round_with_feedback(objective, grid)[0]
     for group in range(2):
         hessian, ideal = objective.hessian[group].double(), objective.ideal[group].double()
         free, done = objective.order[group].tolist(), []

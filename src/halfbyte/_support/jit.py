@@ -22,7 +22,13 @@ from numba.core.caching import FunctionCache, NullCache
 from numba.core.registry import cpu_target
 
 # Every file whose functions or constants a kernel may have compiled in.
-_COMPILED = ("_support/jit.py", "format/winograd.py", "methods/**/*.py", "engine/**/*.py")
+_COMPILED = (
+    "_support/jit.py",
+    "format/trellis.py",
+    "format/winograd.py",
+    "methods/**/*.py",
+    "engine/**/*.py",
+)
 
 
 def compiled_for() -> tuple[str, str]:

@@ -11,7 +11,7 @@ import typer
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.recipes import METHODS
-from halfbyte.recipes.settings import SCALES
+from halfbyte.recipes.settings import GRIDS, SCALES
 
 _UNITS = {"": 1, "m": 1, "mb": 1, "mib": 1.048576, "k": 1e-3, "kb": 1e-3, "kib": 1.024e-3}
 
@@ -76,6 +76,7 @@ _OPTIONS = {
     "activations": _Shown("Bits per layer input, 2 to 8, or 32."),
     "method": _Shown("How to round.", "|".join(METHODS)),
     "keep": _Shown("Fix the bits of matching layers.", "PATTERN=BITS", list[str], _kept_widths),
+    "grid": _Shown("uniform forbids trellis-coded weights.", "|".join(GRIDS)),
     "scales": _Shown("What shares a weight scale.", "|".join(SCALES)),
     "fitness": _Shown("Select by each layer's error, or by the score.", "layer|model"),
     "held_back": _Shown("Share of samples that decide what stays."),

@@ -15,22 +15,22 @@ from halfbyte.simulate.rerun import ENGINE, Rerunner, Trial, fastest_device
 
 @dataclass(frozen=True)
 class Change:
-    """How a candidate differs from a layer's record: new codes at some places, and its bias."""
+    """How a candidate differs from a layer's record: in what some weights store, and its bias."""
 
     layer: str
     places: np.ndarray
-    codes: np.ndarray
+    stored: np.ndarray
     bias: np.ndarray
 
     @classmethod
     def between(cls, layer: str, old: QuantizedLayer, new: QuantizedLayer) -> "Change":
-        places = np.flatnonzero(old.codes != new.codes).astype(np.uint32)
-        return cls(layer, places, new.codes.ravel()[places], new.bias)
+        places = np.flatnonzero(old.stored != new.stored).astype(np.uint32)
+        return cls(layer, places, new.stored.ravel()[places], new.bias)
 
     def applied(self, record: QuantizedLayer) -> QuantizedLayer:
-        codes = record.codes.copy()
-        codes.put(self.places, self.codes)
-        return replace(record, codes=codes, bias=self.bias)
+        stored = record.stored.copy()
+        stored.put(self.places, self.stored)
+        return replace(record.with_stored(stored), bias=self.bias)
 
 
 @dataclass(frozen=True)

@@ -25,11 +25,10 @@ from halfbyte.graph.flow import steep_paths
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.twins import alike, twin_layers
 from halfbyte.methods.equalization import LEVELS
-from halfbyte.methods.fitting import LayerFitness
 from halfbyte.methods.grid import code_limits
 from halfbyte.onnxkit.nodes import ancestors, name_of, operand
 from halfbyte.recipes.float_model import FloatModel
-from halfbyte.recipes.layer_problem import LayerProblem, rows_wanted
+from halfbyte.recipes.layer_problem import LayerProblem, rows_wanted, trellis_rule
 from halfbyte.recipes.observation import Observations, Observer
 from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.settings import FLOAT, Settings
@@ -131,11 +130,13 @@ class LayerEvolution:
     def limits(self, name: str) -> tuple[Tensor, Tensor]:
         """Return the code limits by channel: no layer loses a kernel that it qualified for."""
         record, grid = self.start.layers[name], self.start.activations.get(self._input(name))
-        reach = max(-int(record.codes.min()), int(record.codes.max()))
-        low, high = code_limits(self._float.tensor(record.bits), reach > 64)
+        codes = record.trellis.levels if record.trellis else record.codes
+        reach = max(-int(codes.min()), int(codes.max()))
+        bits = np.full_like(record.bits, 8) if record.trellis else record.bits
+        low, high = code_limits(self._float.tensor(bits), reach > 64)
         low = low.minimum(self._float.tensor(record.codes).flatten(1).amin(1))  # `aciq` uses −128.
-        layer, bits = self.pairs[name], FLOAT if grid is None else int(grid.bits.max())
-        if reach <= LARGEST_CODE and suits_winograd(layer.node, layer.kernel, bits):
+        layer, read = self.pairs[name], FLOAT if grid is None else int(grid.bits.max())
+        if reach <= LARGEST_CODE and suits_winograd(layer.node, layer.kernel, read):
             return low.clamp(min=-LARGEST_CODE), high.clamp(max=LARGEST_CODE)
         return low, high
 
@@ -153,12 +154,15 @@ class LayerEvolution:
         parameters = layer.rescaled(before, after)
         if name in self._units:
             parameters = in_units(layer, self._units[name][0], self._units[name][1], parameters)
+        bits, limits, trellis = network.tensor(record.bits), self.limits(name), None
+        if record.trellis:
+            trellis = trellis_rule(layer, bits, record.trellis.levels, int(limits[1].max()))
         return LayerProblem(
             network,
             layer,
             *parameters,
-            network.tensor(record.bits),
-            self.limits(name),
+            bits,
+            limits,
             self.plan.settings.scales,
             grid if record.integer else None,
             self._seen.targets[layer.name],
@@ -167,11 +171,8 @@ class LayerEvolution:
             sensitivity,
             None if record.offset is None else network.tensor(record.offset),
             layer.input in self._unexplored,
+            trellis=trellis,
         )
-
-    def fitness(self, name: str, changed: Mapping[str, QuantizedLayer]) -> LayerFitness | None:
-        """Return one layer's fitness on the inputs that the model gives it as it now stands."""
-        return self.problem(name).fitness(self._inputs(self._frontier(self.network(changed)), name))
 
     def sweep(
         self, done: int, changed: Mapping[str, QuantizedLayer], effort: int | None
@@ -195,7 +196,9 @@ class LayerEvolution:
                 new, share = problem.record(fit), fit.share_left
             else:
                 new, share = problem.fit(inputs, self.plan.settings.seed), None
-            network.layers[name] = replace(old, codes=new.codes, scale=new.scale, bias=new.bias)
+            network.layers[name] = replace(
+                old, codes=new.codes, scale=new.scale, bias=new.bias, trellis=new.trellis
+            )
             frontier.simulation.set_layer(name, network.layers[name])
             yield Evolved(name, network.layers[name], share)
 

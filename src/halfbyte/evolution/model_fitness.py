@@ -83,8 +83,11 @@ class Population:
         )
 
     def _child(self, name: str, parent: QuantizedLayer, rng: np.random.Generator) -> QuantizedLayer:
-        low, high = (parent.by_channel(x.numpy(force=True)) for x in self._evolution.limits(name))
-        codes = mutate(
-            parent.codes, low, high, self._settings.mutation_rate, self._settings.steps, rng
-        )
-        return replace(parent, codes=codes)
+        if parent.trellis:  # A weight can move by itself only among the levels of its subset.
+            low, high = parent.trellis.symbol_limits(parent.bits)
+        else:
+            low, high = (
+                parent.by_channel(x.numpy(force=True)) for x in self._evolution.limits(name)
+            )
+        rate, steps = self._settings.mutation_rate, self._settings.steps
+        return parent.with_stored(mutate(parent.stored, low, high, rate, steps, rng))

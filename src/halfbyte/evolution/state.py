@@ -18,7 +18,7 @@ from halfbyte.evolution.candidates import Rescaling
 from halfbyte.format.records import QuantizedLayer
 from halfbyte.scoring.evaluator import Drop
 
-_ARRAYS = ("codes", "scale", "bias")
+_ARRAYS = {"codes": "stored", "scale": "scale", "bias": "bias"}  # By their names in the file.
 _FACTS = ("step", "status", "order", "ranks", "history", "met")
 _WORK_PER_SAVE = 20  # Saving takes at most this fraction of the run.
 
@@ -97,7 +97,7 @@ class Checkpoint:
                 if facts["key"] != self._key:
                     raise ValueError
                 records = [
-                    (name, replace(self._start[name], **{a: stored[f"{a}{i}"] for a in _ARRAYS}))
+                    (name, self._restored(name, *(stored[f"{a}{i}"] for a in _ARRAYS)))
                     for i, name in enumerate(facts["names"])
                 ]
                 search = {name: stored[f"search_{name}"] for name in facts.get("search", ())}
@@ -110,13 +110,22 @@ class Checkpoint:
         state = State(layers=layers, survivors=survivors, **{k: facts[k] for k in _FACTS})
         return replace(state, search=search, rescaling=Rescaling(rescaled) if rescaled else None)
 
+    def _restored(
+        self, name: str, stored: np.ndarray, scale: np.ndarray, bias: np.ndarray
+    ) -> QuantizedLayer:
+        return replace(self._start[name].with_stored(stored), scale=scale, bias=bias)
+
     def save(self, state: State, now: bool = False) -> None:
         if (started := time.monotonic()) < self._due and not now:
             return
         records = [*state.layers.items(), *state.survivors]
         facts = {name: getattr(state, name) for name in _FACTS}
         facts |= {"key": self._key, "names": [n for n, _ in records], "changed": len(state.layers)}
-        arrays = {f"{a}{i}": getattr(x, a) for i, (_, x) in enumerate(records) for a in _ARRAYS}
+        arrays = {
+            f"{name}{i}": getattr(record, attribute)
+            for i, (_, record) in enumerate(records)
+            for name, attribute in _ARRAYS.items()
+        }
         rescaled = state.rescaling.arrays if state.rescaling else ()
         facts |= {"search": list(state.search), "rescaled": len(rescaled)}
         arrays |= {f"search_{name}": x for name, x in state.search.items()}

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from halfbyte._support.errors import HalfbyteError, damaged_file
-from halfbyte.format.packing import Unpacker
+from halfbyte.format.unpacking import Unpacker
 from halfbyte.onnxkit.nodes import (
     attribute,
     constant_input,

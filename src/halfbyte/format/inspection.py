@@ -21,7 +21,8 @@ _MOST_LETTERS, _LONGEST_NAME = 1 << 18, 60
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """Bits are means over channels. `bytes` counts the weights alone."""
+    """Bits are means over channels. `bytes` counts the weights alone. Their `grid` is "uniform",
+    "trellis" or "float"."""
 
     name: str
     operator: str
@@ -30,6 +31,7 @@ class LayerInfo:
     input_bits: float
     bytes: int
     integer_kernel: bool
+    grid: str = "uniform"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ def _describe(node: ir.Node, records: Quantization, fused: set[str]) -> LayerInf
         return None
     if layer := records.layers.get(name):
         shape, bits, size = layer.codes.shape, float(layer.bits.mean()), layer.weight_bytes
+        kind = "trellis" if layer.trellis else "uniform"
     else:
         weight = node.inputs[1]
         while weight is not None and weight.const_value is None:  # Through Cast, Reshape or DQ.
@@ -66,10 +69,11 @@ def _describe(node: ir.Node, records: Quantization, fused: set[str]) -> LayerInf
         if weight is None or (tensor := ir.convenience.get_const_tensor(weight)) is None:
             return None
         shape, bits, size = tuple(tensor.shape.numpy()), tensor.dtype.bitwidth, tensor.nbytes
+        kind = "float" if tensor.dtype.is_floating_point() else "uniform"
     grid = records.activations.get(name_of(node.inputs[0]))
     input_bits = 32.0 if grid is None else float(np.mean(grid.bits))
     operator = {DENSE: "MatMul", TRANSPOSED: "ConvTranspose"}.get(node.op_type, node.op_type)
-    return LayerInfo(name, operator, shape, bits, input_bits, size, name in fused)
+    return LayerInfo(name, operator, shape, bits, input_bits, size, name in fused, kind)
 
 
 def class_names(proto: onnx.ModelProto) -> dict[int, str]:

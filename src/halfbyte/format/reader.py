@@ -8,9 +8,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from halfbyte._support.errors import damaged_file
 from halfbyte.format import metadata
 from halfbyte.format.constants import restore_constants
-from halfbyte.format.packing import Unpacker
 from halfbyte.format.records import DENSE, TRANSPOSED, ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.format.shortening import restore_names
+from halfbyte.format.unpacking import Unpacker
 from halfbyte.onnxkit.nodes import (
     WEIGHTED,
     Editor,
@@ -94,8 +94,8 @@ def _read_layer(node: ir.Node, unpacker: Unpacker, own: bool) -> QuantizedLayer 
     if codes is None or scale is None:
         return None
     bias_value = node.inputs[2] if len(node.inputs) > 2 else None
-    if is_op(node, "MatMul") or (is_op(node, "Gemm") and not attribute(node, "transB")):
-        codes = codes.T
+    flipped = is_op(node, "MatMul") or (is_op(node, "Gemm") and not attribute(node, "transB"))
+    codes = codes.T if flipped else codes
     if is_op(node, "Gemm"):
         node.attributes.add(ir.AttrInt64("transB", 1))
     elif is_op(node, "Conv") and "kernel_shape" not in node.attributes:
@@ -120,12 +120,14 @@ def _read_layer(node: ir.Node, unpacker: Unpacker, own: bool) -> QuantizedLayer 
         ):
             raise ValueError("a bias is not in units of input scale × weight scale")
     set_inputs(node, node.inputs[:1])
+    bits, trellis = unpacker.form(operand(decoder, 0), len(codes), axis=int(flipped))
     return QuantizedLayer(
         codes=np.ascontiguousarray(codes, np.int8),
-        bits=unpacker.widths(operand(decoder, 0), len(codes)),
+        bits=bits,
         scale=scale.reshape(-1 if scale.size == len(codes) else ()),
         bias=bias,
         offset=None if offset is None else offset.ravel(),
+        trellis=trellis,
     )
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from halfbyte.format.trellis import Trellis
+
 # An operator that exists only in memory: y = x·Wᵀ + b on the last axis of an input of any rank.
 # Files hold it as MatMul and Add.
 DENSE = "Dense"
@@ -47,7 +49,8 @@ class QuantizedLayer:
 
     An int32 bias is in units of input scale × weight scale, which integer kernels need; a layer
     with a float32 bias runs in float. The factors say how the layer's channels differ from the
-    float model's: each is the float one divided by factor / 255.
+    float model's: each is the float one divided by factor / 255. With a `trellis`, the codes are
+    the levels that its symbols select, and `bits` counts the symbols'.
     """
 
     codes: np.ndarray
@@ -57,6 +60,7 @@ class QuantizedLayer:
     offset: np.ndarray | None = None
     input_factors: np.ndarray | None = None
     output_factors: np.ndarray | None = None
+    trellis: Trellis | None = None
 
     @property
     def integer(self) -> bool:
@@ -66,6 +70,17 @@ class QuantizedLayer:
     def weight_bytes(self) -> int:
         return -(-int(self.bits.sum(dtype=np.int64)) * self.codes[0].size // 8)
 
+    @property
+    def stored(self) -> np.ndarray:
+        """What the file holds for each weight: its code, or its symbol in the trellis."""
+        return self.trellis.symbols if self.trellis else self.codes
+
+    def with_stored(self, stored: np.ndarray) -> "QuantizedLayer":
+        if self.trellis is None:
+            return replace(self, codes=stored)
+        trellis = replace(self.trellis, symbols=stored)
+        return replace(self, codes=trellis.codes(), trellis=trellis)
+
     def by_channel(self, values: Any) -> Any:
         """Shape one value per output channel to broadcast against the codes."""
         return values.reshape(-1, *[1] * (self.codes.ndim - 1))
@@ -74,7 +89,8 @@ class QuantizedLayer:
         """Return the same integer layer, with each negative scale's sign moved into its codes."""
         sign = np.where(self.scale < 0, -1, 1).astype(np.int8)
         codes = self.codes * self.by_channel(sign)
-        return replace(self, codes=codes, scale=np.abs(self.scale), bias=self.bias * sign)
+        scale, bias = np.abs(self.scale), self.bias * sign
+        return replace(self, codes=codes, scale=scale, bias=bias, trellis=None)
 
     def weight(self) -> np.ndarray:
         weight = self.codes * self.by_channel(self.scale)

@@ -21,7 +21,7 @@ _ALIAS = "#"
 _CONV_DEFAULTS = {"strides": 1, "dilations": 1, "pads": 0}
 
 
-def shorten_names(model: ir.Model) -> None:
+def shorten_names(model: ir.Model, least_letters: int = 1) -> None:
     """Drop the names that nobody reads. The values that are read most get the shortest."""
     ClearMetadataAndDocStringPass()(model)
     graph = model.graph
@@ -36,7 +36,7 @@ def shorten_names(model: ir.Model) -> None:
     ]
     inner.sort(key=lambda value: -len(value.uses()))
     taken = set(ir.convenience.create_value_mapping(graph)) - {value.name for value in inner}
-    names = itertools.islice((name for name in _words() if name not in taken), len(inner))
+    names = itertools.islice((x for x in _words(least_letters) if x not in taken), len(inner))
     for value in graph.initializers.values():  # Renaming would write through to a shared tensor.
         assert value.const_value is not None
         kind = ir.StringTensor if value.const_value.dtype.is_string() else ir.tensor
@@ -44,8 +44,8 @@ def shorten_names(model: ir.Model) -> None:
     ir.convenience.rename_values(inner, list(names))
 
 
-def _words() -> Iterator[str]:
-    for length in itertools.count(1):
+def _words(least_letters: int) -> Iterator[str]:
+    for length in itertools.count(least_letters):
         yield from map("".join, itertools.product(_LETTERS, repeat=length))
 
 

@@ -1,5 +1,9 @@
 """Share a budget of bits among channels or layers."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,3 +36,38 @@ def cheapest_steps(costs: Tensor, sizes: Tensor, budget: float) -> Tensor:
             budget -= size_of[item]
             steps[item] += 1
     return torch.tensor(steps, dtype=torch.int64, device=costs.device)
+
+
+class Option(NamedTuple):
+    """One way to store a layer: items with `costs` as for `cheapest_steps`, each of this `size`.
+    Choosing it takes `overhead` of the budget."""
+
+    costs: Tensor
+    size: int
+    overhead: int
+
+
+def cheapest_options(menus: Sequence[Sequence[Option]], budget: float) -> list[int]:
+    """Return which option of each menu to take, so that total cost is least within `budget`.
+
+    Each takes the one with the least cost + λ · bits, and λ is bisected until the bits fit.
+    """
+    options = [option for menu in menus for option in menu]
+    costs = np.concatenate([option.costs.numpy() for option in options])
+    counts = [len(option.costs) for option in options]
+    bits = np.repeat([x.size for x in options], counts)[:, None] * np.arange(costs.shape[1])
+    overheads, firsts = np.array([x.overhead for x in options]), np.cumsum([0, *counts[:-1]])
+    starts = np.cumsum([0, *map(len, menus[:-1])])
+
+    def chosen(price: float) -> tuple[list[int], int]:
+        best = np.arange(len(costs)), (costs + price * bits).argmin(1)
+        cost, used = (np.add.reduceat(x[best], firsts) for x in (costs, bits))
+        totals = np.split(cost + price * (used + overheads), starts[1:])
+        picks = [int(own.argmin()) for own in totals]
+        return picks, int((used + overheads)[starts + picks].sum())
+
+    low, high = -300.0, 300.0  # Of log2 λ.
+    while high - low > 0.01:
+        middle = (low + high) / 2
+        low, high = (middle, high) if chosen(2**middle)[1] > budget else (low, middle)
+    return chosen(2**high)[0]

@@ -4,6 +4,7 @@ Weights are [groups, outputs, inputs] throughout.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,13 +57,18 @@ def tap_emphasis(kernel: tuple[int, ...], coherence: float) -> Tensor | None:
 
 
 def refit(
-    weight: Tensor, moments: Moments, emphasis: Tensor | None = None, guarded: bool = False
+    weight: Tensor,
+    moments: Moments,
+    emphasis: Tensor | None = None,
+    guarded: bool = False,
+    one_order: bool = False,
 ) -> Objective:
     """Pose min E‖y − w·x‖² + (w − weight)·P·(w − weight)ᵀ, where x is the quantized input and y
     the float output. Its solution cancels what it can of earlier layers' error.
 
     P is a diagonal damping, plus `emphasis` ⊗ the covariance of channels. The moments' covariance
     is used up. A `guarded` layer will meet inputs unlike these, so P weighs as much as they do.
+    With `one_order`, all groups round their inputs in the same order.
     """
     hessian = moments.covariance
     variance = hessian.diagonal(dim1=1, dim2=2)
@@ -82,7 +88,8 @@ def refit(
         by_tap = weight.reshape(groups, -1, taps, channels.shape[1])
         pull += ((emphasis @ by_tap).flatten(1, 2) @ channels).view_as(pull)
 
-    order = variance.argsort(dim=1, stable=True)
+    ranked = (variance / variance.mean(1, True)).mean(0) if one_order else variance
+    order = ranked.expand_as(variance).argsort(dim=1, stable=True)
     ordered = _columns(hessian.gather(1, order[..., None].expand_as(hessian)), order)
     factor = torch.linalg.cholesky(ordered)
     solved = _columns(pull, order)
@@ -103,39 +110,56 @@ def round_on_best_scale(objective: Objective, grid: Grid, least: Tensor) -> tupl
     groups, outputs, inputs = objective.ideal.shape
     trials = min(_TRIAL_PRODUCTS // (groups * outputs * inputs**2), _MOST_TRIALS)
     if trials < 3:
-        return round_with_feedback(objective, grid), grid.scale
+        return round_with_feedback(objective, grid)[0], grid.scale
     stretch = torch.linspace(0.92, 1.16, trials, dtype=least.dtype, device=least.device)
     scale = at_least(grid.scale * stretch, least).view(groups, -1, 1)
     ideal, low, high = (
         x.repeat_interleave(trials, 1) for x in (objective.ideal, grid.low, grid.high)
     )
-    codes = round_with_feedback(replace(objective, ideal=ideal), Grid(scale, low, high))
-    errors = codes * scale - ideal
-    costs = (errors @ objective.hessian * errors).view(groups, outputs, trials, -1).sum(3)
-    best = costs.argmin(2)
+    codes, costs = round_with_feedback(replace(objective, ideal=ideal), Grid(scale, low, high))
+    best = costs.view(groups, outputs, trials).argmin(2)
     rows = (best + trials * torch.arange(outputs, device=best.device))[..., None]
     return codes.take_along_dim(rows, 1), scale.take_along_dim(rows, 1)
 
 
-def round_with_feedback(objective: Objective, grid: Grid) -> Tensor:
-    """Return codes, rounding one input at a time and moving the rest to make up for it (GPTQ).
+def round_with_feedback(objective: Objective, grid: Grid) -> tuple[Tensor, Tensor]:
+    """Return the codes on a uniform grid, and each row's cost."""
+    limits = as_array(grid.low[..., 0]), as_array(grid.high[..., 0])
+
+    def round_block(_: slice, *tensors: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        ideal, carried, feedback = map(as_array, tensors)
+        return _round_block(ideal, carried, feedback, *limits), carried
+
+    return feedback_pass(objective, grid.scale, round_block)
+
+
+def feedback_pass(
+    objective: Objective,
+    scale: Tensor,
+    round_block: Callable[[slice, Tensor, Tensor, Tensor], tuple[np.ndarray, np.ndarray]],
+) -> tuple[Tensor, Tensor]:
+    """Return codes and each row's cost, rounding one input at a time and moving the rest to make up
+    for it (GPTQ).
 
     With H = L·Lᵀ the cost is Σ_k L_kk²·(e_k + Σ_{j>k} e_j·L_jk / L_kk)², for errors e. So going
     from the last input to the first, input k is rounded after adding the inner sum to it.
+    `round_block` does that within some inputs, given their ideal codes, what later blocks add to
+    the inner sums, and L_jk / L_kk. It returns their codes and whole inner sums.
     """
     factor, order = objective.factor, objective.order
     pivots = factor.diagonal(dim1=1, dim2=2)[:, None]
-    ideal = _columns(objective.ideal, order) / grid.scale
-    codes, errors = torch.empty_like(ideal), torch.empty_like(ideal)
-    limits = as_array(grid.low[..., 0]), as_array(grid.high[..., 0])
+    ideal = _columns(objective.ideal, order) / scale
+    codes, errors, costs = torch.empty_like(ideal), torch.empty_like(ideal), torch.zeros_like(scale)
     for stop in range(ideal.shape[2], 0, -_BLOCK):
         block = slice(max(stop - _BLOCK, 0), stop)
         carried = errors[..., stop:] @ factor[:, stop:, block] / pivots[..., block]
         feedback = factor[:, block, block] / pivots[..., block]
-        rounded = _round_block(*map(as_array, (ideal[..., block], carried, feedback)), *limits)
+        rounded, sums = round_block(block, ideal[..., block], carried, feedback)
         codes[..., block] = torch.from_numpy(rounded)
         errors[..., block] = ideal[..., block] - codes[..., block]
-    return _columns(codes, order.argsort(1))
+        left = (errors[..., block] + torch.from_numpy(sums).to(errors)) * pivots[..., block]
+        costs = costs + (left * scale).square().sum(2, True)
+    return _columns(codes, order.argsort(1)), costs
 
 
 @kernel

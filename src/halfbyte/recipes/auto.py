@@ -6,6 +6,7 @@ from halfbyte._support.progress import Tracker
 from halfbyte.data.calibration import Calibration
 from halfbyte.recipes.observation import Observer
 from halfbyte.recipes.plan import Stage
+from halfbyte.recipes.stages.activation_widths import allocate_activation_bits
 from halfbyte.recipes.stages.amplification import spare_amplified
 from halfbyte.recipes.stages.factors import fold_factors
 from halfbyte.recipes.stages.fitting import fit_layers, observe_for_fitting
@@ -15,8 +16,8 @@ from halfbyte.recipes.stages.sharing import round_shared_weights
 from halfbyte.recipes.stages.twins import find_twins, tie_twins
 from halfbyte.recipes.stages.unexplored import spare_unexplored
 from halfbyte.recipes.stages.units import convert_first_inputs, convert_later_inputs
+from halfbyte.recipes.stages.weight_widths import allocate_weight_bits
 from halfbyte.recipes.stages.widening import widen_costliest
-from halfbyte.recipes.stages.widths import allocate_activation_bits, allocate_weight_bits
 
 
 def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> list[Stage]:

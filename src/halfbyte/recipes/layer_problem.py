@@ -1,13 +1,14 @@
 """Fit one layer on the inputs that the quantized layers before it really give."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from halfbyte.format.records import ActivationGrid, QuantizedLayer
+from halfbyte.format.trellis import Trellis
 from halfbyte.graph.layers import Layer
 from halfbyte.graph.network import Network
 from halfbyte.methods.fitting import Fit, LayerFitness, fit_wide_layer
@@ -15,6 +16,7 @@ from halfbyte.methods.grid import Grid
 from halfbyte.methods.moments import Moments, MomentSums, window_moments
 from halfbyte.methods.rounding import tap_emphasis
 from halfbyte.methods.scales import ScaleRule
+from halfbyte.methods.trellis_coding import TrellisRule
 from halfbyte.onnxkit.nodes import name_of
 from halfbyte.recipes.observation import Targets
 from halfbyte.simulate.recording import layer_record, least_scale
@@ -33,13 +35,20 @@ def rows_wanted(layer: Layer) -> int:
     return max(min(_ROWS, 512 * layer.fan_in), _ROWS_PER_INPUT * layer.fan_in)
 
 
+def trellis_rule(layer: Layer, bits: Tensor, levels: np.ndarray, largest: int) -> TrellisRule:
+    in_file = torch.arange(layer.fan_in).view(1, *layer.weight.shape[1:])
+    places = layer.to_matrix(in_file.expand(layer.groups, *in_file.shape[1:]))[0, 0].numpy()
+    return TrellisRule(bits.view(layer.groups, -1, 1), places, levels, largest)
+
+
 @dataclass(frozen=True)
 class LayerProblem:
     """One layer to fit. `weight` and `bias` are the float ones, with channel factors folded in.
 
     Its methods take `inputs`, which yields each batch of the layer's input: as codes if there is an
     `input_grid`. An `offset` by channel is added to every weight, and stays as it is. A `guarded`
-    layer is held near its trained weights. One that gives `scores` keeps their spread.
+    layer is held near its trained weights. One that gives `scores` keeps their spread. Its codes
+    lie within `limits` on a uniform grid, unless they follow a `trellis`.
     """
 
     network: Network
@@ -57,6 +66,7 @@ class LayerProblem:
     offset: Tensor | None = None
     guarded: bool = False
     scores: bool = False
+    trellis: TrellisRule | None = None
 
     def fit(self, inputs: Iterable[Tensor], seed: int) -> QuantizedLayer:
         if fitness := self.fitness(inputs):
@@ -66,25 +76,29 @@ class LayerProblem:
                 fit = fitness.unshrunk(fit, self._by_row(rows.var(0, correction=0)))
             return self.record(fit)
         x, y = (torch.cat(side, 1) for side in zip(*self._blocks(inputs), strict=True))
-        return self.record(fit_wide_layer(self._matrix(), x, y, self._rule(), self.guarded))
+        fit = fit_wide_layer(self._matrix(), x, y, self._rule(), self.guarded, self.trellis)
+        return self.record(fit)
 
     def fitness(self, inputs: Iterable[Tensor]) -> LayerFitness | None:
         """Return the layer's fitness. A layer too wide for one leaves `inputs` unread."""
         if self.layer.fan_in > WIDEST:
             return None
         emphasis = tap_emphasis(self.layer.kernel, self.coherence)
-        moments = self._moments(inputs)
-        return LayerFitness(self._matrix(), moments, self._rule(), emphasis, self.guarded)
+        problem = self._matrix(), self._moments(inputs), self._rule()
+        return LayerFitness(*problem, emphasis, self.guarded, self.trellis)
 
-    def unpack(self, record: QuantizedLayer) -> tuple[Tensor, Tensor]:
-        """Return a record's codes and scales in the shapes of a `Fit`."""
-        scale = self.network.tensor(record.scale).expand(self.layer.channels)
-        return self.layer.to_matrix(self.network.tensor(record.codes)).float(), self._by_row(scale)
+    def unpack(self, record: QuantizedLayer) -> Fit:
+        """Return a record's codes and scales in the shapes of a `Fit`, which has no bias yet."""
+        scale = self._by_row(self.network.tensor(record.scale).expand(self.layer.channels))
+        codes = self.layer.to_matrix(self.network.tensor(record.codes)).float()
+        return Fit(codes, scale, trellis=_reshaped(record.trellis, self.layer.to_matrix))
 
     def record(self, fit: Fit) -> QuantizedLayer:
         scale = fit.scale if self.scales == "channel" else fit.scale.max()
         codes = self.layer.from_matrix(fit.codes)
-        return layer_record(codes, self.bits, scale, fit.bias, self.input_grid, self.offset)
+        assert fit.bias is not None
+        record = layer_record(codes, self.bits, scale, fit.bias, self.input_grid, self.offset)
+        return replace(record, trellis=_reshaped(fit.trellis, self.layer.from_matrix))
 
     @property
     def _unaligned(self) -> bool:
@@ -156,3 +170,9 @@ class LayerProblem:
                 yield joined()
         if held:
             yield joined()
+
+
+def _reshaped(trellis: Trellis | None, shaping: Callable[[Tensor], Tensor]) -> Trellis | None:
+    if trellis is None:
+        return None
+    return replace(trellis, symbols=shaping(torch.tensor(trellis.symbols)).contiguous().numpy())

@@ -42,6 +42,7 @@ class Plan(ReadOnly):
     factor_bytes: int = 0  # What storing the factors takes.
     grids: Mapping[str, ActivationGrid] = field(default_factory=dict)  # By value.
     bits: Mapping[str, Tensor] = field(default_factory=dict)  # By layer and channel.
+    coded: frozenset[str] = frozenset()  # The layers that get trellis codes.
     records: Mapping[str, QuantizedLayer] = field(default_factory=dict)
 
     @classmethod
@@ -71,6 +72,10 @@ class Plan(ReadOnly):
     @property
     def twin_layers(self) -> list[list[Layer]]:
         return [list(map(self.network.layer, names)) for names in self.twins]
+
+    def is_movable(self, layer: Layer) -> bool:
+        """Say whether allocation may change the layer's widths."""
+        return not self.widths[layer.name].pinned and layer.name in self.observed.sensitivities
 
     def summary(self, value: str) -> Summary:
         return self.observed.summaries[value]

@@ -10,6 +10,7 @@ from halfbyte.recipes import METHODS
 
 FLOAT = 32
 SCALES = ("channel", "tensor", "fixed-point")
+GRIDS = ("auto", "uniform")
 _WIDTHS = range(2, 9)
 
 
@@ -52,6 +53,7 @@ class Settings(Grids):
     """The options that shape a recipe's result."""
 
     method: str = "auto"
+    grid: str = "auto"
     keep: Mapping[str, int] | None = None
     max_size: float | None = None
     full_range: bool = False
@@ -66,6 +68,8 @@ class Settings(Grids):
             _check_width(f"--keep {pattern}", bits)
         if self.method not in METHODS:
             raise HalfbyteError(f"--method is {self.method}; give one of {', '.join(METHODS)}")
+        if self.grid not in GRIDS:
+            raise HalfbyteError(f"--grid is {self.grid}; give one of {', '.join(GRIDS)}")
         if self.method != "aciq" and not (self.clipping and self.correction):
             raise HalfbyteError("--no-clipping and --no-correction need --method aciq; add that")
         if self.method == "aciq" and self.scales != "channel":
@@ -79,6 +83,11 @@ class Settings(Grids):
         """Fewer bits, or one scale a layer, are asked for where there are only integer kernels."""
         usual = self.method == "auto" and self.activations == 8 and self.scales == "channel"
         return usual and self.allocation and self.widening
+
+    @property
+    def may_code(self) -> bool:
+        """One scale a layer is asked for by hardware that takes plain integers of that width."""
+        return self.grid == "auto" and self.scales == "channel"
 
     def noted(self) -> dict[str, int | str]:
         """Return what a file's metadata says of its settings."""

@@ -20,13 +20,14 @@ def _show(facts: Facts) -> None:
             layer["name"],
             "x".join(map(str, layer["shape"])),
             f"{layer['weight_bits']:.3g}",
+            layer["grid"],
             f"{layer['input_bits']:.3g}",
             f"{layer['bytes']:,}",
             "integer" if layer["integer_kernel"] else "float",
         )
         for layer in facts["layers"]
     )
-    table(("layer", "shape", "W bits", "A bits", "bytes", "kernel"), rows)
+    table(("layer", "shape", "W bits", "grid", "A bits", "bytes", "kernel"), rows)
     integer = sum(layer["integer_kernel"] for layer in facts["layers"])
     say(
         f"{size(facts['bytes'])}; {integer} of {len(facts['layers'])} layers run on integer "

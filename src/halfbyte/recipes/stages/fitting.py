@@ -18,7 +18,7 @@ from halfbyte.recipes.observation import Observer, Watch, joined_targets
 from halfbyte.recipes.plan import Plan
 from halfbyte.recipes.stages.factors import groups_of, with_factors
 from halfbyte.recipes.stages.rounding import nearest_layer
-from halfbyte.recipes.stages.widths import limits_for
+from halfbyte.recipes.storage import limits_for, trellis_rules
 from halfbyte.simulate.frontier import Frontier
 from halfbyte.simulate.recording import integer_input
 from halfbyte.simulate.simulation import Simulation
@@ -43,6 +43,7 @@ def fit_layers(plan: Plan, calibration: Calibration, loss: Tasks, progress: Trac
     heads = plan.network.last_layers() if loss.lead.thresholded else set()
     simulation, records = Simulation(plan.quantization(), plan.network.device), {}
     frontier = Frontier(simulation, plan.network.batches(calibration), calibration.budget)
+    trellises = trellis_rules(plan)
     for twins in progress(plan.twin_layers, "Fitting layers"):
         for layers in alike(twins, lambda layer: id(integer_input(plan.grids, layer))):
             grid = integer_input(plan.grids, layers[0])
@@ -51,6 +52,7 @@ def fit_layers(plan: Plan, calibration: Calibration, loss: Tasks, progress: Trac
             else:
                 inputs = (frontier.advance(x.input, as_stored=grid is not None) for x in layers)
                 problem = _problem(plan, layers, grid, calibration.budget, heads)
+                problem = replace(problem, trellis=trellises.get(layers[0].name))
                 fitted = problem.fit(itertools.chain.from_iterable(inputs), plan.settings.seed)
             for layer in layers:
                 records[layer.name] = with_factors(plan, layer.name, fitted)
