@@ -12,6 +12,8 @@ from halfbyte.methods.grid import Grid, squared_errors
 Distribution = Literal["laplace", "gauss"]
 # Real tails are heavier than either fit, and what is clipped there is the strongest signal.
 _CLIP_WEIGHT = 2.0
+# Later layers average rounding errors out, but clipping errors point one way and lie side by side.
+_CLIP_WEIGHT_AGAINST_NONE = 8.0
 
 
 def expected_error(alpha: float, bits: int, distribution: Distribution) -> float:
@@ -52,15 +54,12 @@ def aciq_range(
     """
     bits = torch.as_tensor(bits, device=values.device).expand(values.shape[:-1])
     if distribution is None:
-        rectified = torch.atleast_2d(values.relu() if relu else values)
-
-        def error(ends: tuple[Tensor, Tensor]) -> float:
-            least, most = ends[0].maximum(values.amin(-1)), ends[1].minimum(values.amax(-1))
-            grid = Grid.spanning(*(x.reshape(-1, 1) for x in (least, most, bits)))
-            return float(squared_errors(rectified, grid, None, _CLIP_WEIGHT).sum())
-
         fits = aciq_range(values, bits, "laplace", relu), aciq_range(values, bits, "gauss", relu)
-        return min(fits, key=error)
+        least, most = values.aminmax(dim=-1)
+        return min(
+            fits,
+            key=lambda fit: _error(values, *within(fit, least, most), bits, relu, _CLIP_WEIGHT),
+        )
     mean = values.mean(-1)
     deviation = (values - mean[..., None]).abs()
     spread = deviation.mean(-1) if distribution == "laplace" else deviation.square().mean(-1).sqrt()
@@ -69,3 +68,27 @@ def aciq_range(
     if relu:
         return torch.zeros_like(mean), mean.clamp(min=0) + alpha
     return mean - alpha, mean + alpha
+
+
+def within(ends: tuple[Tensor, Tensor], least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a range without what lies beyond the values seen."""
+    return ends[0].maximum(least), ends[1].minimum(most)
+
+
+def clipping_pays(values: Tensor, least: Tensor, most: Tensor, bits: Tensor, relu: bool) -> bool:
+    """Say whether `aciq_range` serves a tensor better than the range of all values seen does.
+
+    It does not where tails are far heavier than Laplace's. `values` may be a sample of those seen.
+    """
+    ranges = within(aciq_range(values, bits, relu=relu), least, most), (least, most)
+    clipped, whole = (_error(values, *x, bits, relu, _CLIP_WEIGHT_AGAINST_NONE) for x in ranges)
+    return clipped < whole
+
+
+def _error(
+    values: Tensor, least: Tensor, most: Tensor, bits: Tensor, relu: bool, clip_weight: float
+) -> float:
+    if relu:
+        values, least = values.relu(), least.relu()
+    grid = Grid.spanning(*(x.reshape(-1, 1) for x in (least, most, bits)))
+    return float(squared_errors(torch.atleast_2d(values), grid, None, clip_weight).sum())
