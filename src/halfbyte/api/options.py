@@ -126,6 +126,7 @@ class Rank(Fitting, Grids):
     data: Any
     _: KW_ONLY
     samples: int = 128
+    exact: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -72,6 +72,7 @@ _OPTIONS = {
         "What the outputs mean: classify, detect, segment, embed, regress or image.", "TASK"
     ),
     "samples": _Shown("How many samples to use."),
+    "exact": _Shown("Measure every layer, however long it takes.", flag="--exact"),
     "weights": _Shown("Bits per weight, 2 to 8."),
     "activations": _Shown("Bits per layer input, 2 to 8, or 32."),
     "method": _Shown("How to round.", "|".join(METHODS)),
