@@ -26,6 +26,7 @@ from halfbyte.recipes.ranking import ranked_layers
 from halfbyte.recipes.settings import Settings
 from halfbyte.report.verdict import verdict
 from halfbyte.report.worst import worst_samples
+from halfbyte.scoring.estimate import LayerEstimate
 from halfbyte.scoring.evaluator import Evaluation, LayerSensitivity
 from halfbyte.scoring.sample_set import SampleSet
 from halfbyte.scoring.user_metric import Metric
@@ -40,7 +41,10 @@ _VALUES = 1 << 17
 
 
 def sensitivity_section(
-    layers: Sequence[LayerSensitivity], reference: Evaluation, method: str
+    layers: Sequence[LayerSensitivity],
+    reference: Evaluation,
+    method: str,
+    estimated: Sequence[LayerEstimate] = (),
 ) -> dict[str, Any]:
     by_kl = reference.criterion == "KL"
     rows = [asdict(layer) | {"cost": layer.kl if by_kl else layer.drop} for layer in layers]
@@ -48,7 +52,8 @@ def sensitivity_section(
     method = f"{method} and scored on {reference.samples} samples."
     if not (by_kl or reference.has_truth):
         method += " The order is by distance from float, which is steadier than the drop."
-    return {"sensitivity": {"layers": rows, "criterion": label, "method": method}}
+    facts = {"layers": rows, "criterion": label, "method": method, "estimated": estimated}
+    return {"sensitivity": facts}
 
 
 def model_sections(

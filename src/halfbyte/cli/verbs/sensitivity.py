@@ -37,3 +37,10 @@ def _show(facts: Facts) -> None:
         f"Most sensitive first, by {facts['ranked_by']} on {facts['samples']} samples. "
         f"Drop is in {unit(facts['measure'])}, with its 95% interval."
     )
+    if rest := facts["estimated"]:
+        shares = ((x["name"], f"{x['weights']:,}", f"{x['share']:.1%}") for x in rest)
+        table(("other layers", "weights", "estimated loss"), shares)
+        say(
+            f"These {len(rest)} are estimates, as a share of the worst layer's loss. "
+            "--exact measures them too."
+        )
