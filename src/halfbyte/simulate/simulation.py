@@ -8,12 +8,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from halfbyte.format.records import ActivationGrid, Quantization, QuantizedLayer
+from halfbyte.format.records import DENSE, ActivationGrid, Quantization, QuantizedLayer
 from halfbyte.graph.executor import Executor, Tensors, as_numpy, as_tensor
 from halfbyte.graph.operators import laid_out
+from halfbyte.methods.gradients import ChannelTap, snap
 from halfbyte.methods.grid import Grid
 from halfbyte.onnxkit.batching import Feeds
-from halfbyte.onnxkit.nodes import name_of
+from halfbyte.onnxkit.nodes import is_op, name_of
 from halfbyte.simulate.recording import grid_record, layer_record
 
 
@@ -54,12 +55,18 @@ class SimulatedLayer(nn.Module):
         self._kept: tuple[int, Tensor] | None = None
 
     def forward(self) -> tuple[Tensor, Tensor]:
-        """Return the weight and bias. Without gradients, the weight is made once for each scale."""
-        if torch.is_grad_enabled():
+        """Return the weight and bias. Their gradients come through `tapped`, unless there is an
+        offset, so the weight is made once for each scale."""
+        if torch.is_grad_enabled() and self._record.offset is not None:
             return self._weight(), self.bias
         if self._kept is None or self._kept[0] != self.scale._version:
-            self._kept = self.scale._version, self._weight()
-        return self._kept[1], self.bias
+            self._kept = self.scale._version, self._weight().detach()
+        return self._kept[1], self.bias.detach()
+
+    def tapped(self, output: Tensor, axis: int) -> Tensor:
+        if not torch.is_grad_enabled() or self._record.offset is not None:
+            return output
+        return ChannelTap.apply(output, self.scale, self.bias, axis)
 
     def record(self, input_grid: ActivationGrid | None) -> QuantizedLayer:
         """Return the same codes with the present scale and bias."""
@@ -96,6 +103,7 @@ class Simulation(nn.Module):
         self._inputs = {
             name_of(node): name_of(node.inputs[0]) for node in self.graph if node.inputs
         }
+        self._makers = {name_of(node.outputs[0]): node for node in self.graph}
         # Equal grids stay equal, as pooling and twins need. torch takes no names with dots.
         keys = {name: tuple(x.tobytes() for x in astuple(y)) for name, y in self._records.items()}
         shared = {keys[name]: SimulatedGrid(x, device) for name, x in self._records.items()}
@@ -141,10 +149,12 @@ class Simulation(nn.Module):
         return [as_numpy(outputs[name_of(value)]) for value in self.graph.outputs]
 
     def _snap(self, name: str, tensor: Tensor) -> Tensor:
+        if (node := self._makers.get(name)) and (layer := self.layers.get(name_of(node))):
+            tensor = layer.tapped(tensor, -1 if is_op(node, DENSE) else 1)
         if self._watch:
             self._watch(name, tensor)
         grid = self.grid(name, tensor)
-        return grid.snap(tensor) if grid else tensor
+        return snap(grid, tensor) if grid else tensor
 
     def grid(self, name: str, tensor: Tensor) -> Grid | None:
         """Return a value's grid, shaped to broadcast against it."""
