@@ -5,8 +5,22 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.backends import mkldnn
 
-_BLOCK = 384
+_BLOCK = 192
+_LEAST_PRODUCTS = 1 << 24
+_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512" and mkldnn.is_available()
+
+
+def _products(a: Tensor, b: Tensor) -> Tensor:
+    """Return aᵀ·b by group. On AMD's processors torch's own product leaves AVX-512 unused, and
+    oneDNN's takes half as long."""
+    large = a[0].numel() * b.shape[2] >= _LEAST_PRODUCTS
+    if not (_WIDE_VECTORS and large and a.is_cpu and len(a) == 1):
+        return a.mT @ b
+    # Any but a dense matrix would get its reference kernel, which is a thousand times slower.
+    linear = torch.ops.mkldnn._linear_pointwise
+    return linear(a[0].T, b[0].contiguous().T, None, "none", [], "")[None]
 
 
 @dataclass(frozen=True)
@@ -38,10 +52,12 @@ class MomentSums:
         self._rows += inputs.shape[1]
         for block, origin, total in zip((inputs, targets), self._origins, self._sums, strict=True):
             total += block.sub_(origin).sum(1)
-        self._cross.baddbmm_(targets.mT, inputs)
+        self._cross += _products(targets, inputs)
         for start in range(0, inputs.shape[2], _BLOCK):  # The lower triangle is half the work.
             stop = start + _BLOCK
-            self._gram[:, start:stop, :stop] += inputs[..., start:stop].mT @ inputs[..., :stop]
+            self._gram[:, start:stop, :stop] += _products(
+                inputs[..., start:stop], inputs[..., :stop]
+            )
 
     def moments(self) -> Moments:
         x, y = (total / self._rows for total in self._sums)
@@ -69,7 +85,9 @@ def window_moments(maps: Tensor, targets: Tensor) -> Moments:
         left, right = max(xs.start, -step[1]), min(xs.stop, width - step[1])
         bottom, right = max(top, bottom), max(left, right)
         there = maps[top + step[0] : bottom + step[0], left + step[1] : right + step[1]]
-        return moved[top:bottom, left:right].flatten(0, 2).T @ there.flatten(0, 2)
+        return _products(*(x.flatten(0, 2)[None] for x in (moved[top:bottom, left:right], there)))[
+            0
+        ]
 
     # Each zone is keyed by the tap offset that never reads it.
     zones = [{1: range(1), 2: range(1, n - 1), -1: range(n - 1, n)} for n in (height, width)]
