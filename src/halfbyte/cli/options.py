@@ -11,6 +11,7 @@ import typer
 
 from halfbyte._support.errors import HalfbyteError
 from halfbyte.recipes import METHODS
+from halfbyte.recipes.effort import EFFORTS
 from halfbyte.recipes.settings import GRIDS, SCALES
 
 _UNITS = {"": 1, "m": 1, "mb": 1, "mib": 1.048576, "k": 1e-3, "kb": 1e-3, "kib": 1.024e-3}
@@ -76,6 +77,7 @@ _OPTIONS = {
     "weights": _Shown("Bits per weight, 2 to 8."),
     "activations": _Shown("Bits per layer input, 2 to 8, or 32."),
     "method": _Shown("How to round.", "|".join(METHODS)),
+    "effort": _Shown("How long to spend.", "|".join(EFFORTS)),
     "keep": _Shown("Fix the bits of matching layers.", "PATTERN=BITS", list[str], _kept_widths),
     "grid": _Shown("uniform forbids trellis-coded weights.", "|".join(GRIDS)),
     "scales": _Shown("What shares a weight scale.", "|".join(SCALES)),

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from halfbyte._support.errors import HalfbyteError
 from halfbyte._support.options import Seeded, check_amount
 from halfbyte.recipes import METHODS
+from halfbyte.recipes.effort import EFFORTS, Effort
 
 FLOAT = 32
 SCALES = ("channel", "tensor", "fixed-point")
@@ -54,6 +55,7 @@ class Settings(Grids):
 
     method: str = "auto"
     grid: str = "auto"
+    effort: str = "normal"
     keep: Mapping[str, int] | None = None
     max_size: float | None = None
     full_range: bool = False
@@ -70,6 +72,10 @@ class Settings(Grids):
             raise HalfbyteError(f"--method is {self.method}; give one of {', '.join(METHODS)}")
         if self.grid not in GRIDS:
             raise HalfbyteError(f"--grid is {self.grid}; give one of {', '.join(GRIDS)}")
+        if self.effort not in EFFORTS:
+            raise HalfbyteError(f"--effort is {self.effort}; give one of {', '.join(EFFORTS)}")
+        if self.spent.held_back and self.method != "auto":
+            raise HalfbyteError(f"--effort {self.effort} tunes what auto fits; drop --method")
         if self.method != "aciq" and not (self.clipping and self.correction):
             raise HalfbyteError("--no-clipping and --no-correction need --method aciq; add that")
         if self.method == "aciq" and self.scales != "channel":
@@ -77,6 +83,10 @@ class Settings(Grids):
         check_amount("--max-size", self.max_size, above_zero=True)
         if self.max_size is not None and not (self.method == "auto" and self.allocation):
             raise HalfbyteError("--max-size allocates bits; drop --method and --no-allocation")
+
+    @property
+    def spent(self) -> Effort:
+        return EFFORTS[self.effort]
 
     @property
     def may_widen(self) -> bool:
