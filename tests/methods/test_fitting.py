@@ -212,7 +212,7 @@ def test_rare_logits_are_not_shrunk():
     rule = ScaleRule(Grid(torch.full((1, 2, 1), 1e-9), *limits))
     fitness = fitting.LayerFitness(weight, moments_of(noisy, y), rule)
     plain = fitness.fit(0)
-    corrected = fitness.unshrunk(plain, y.var(1, correction=0)[..., None])
+    corrected = fitness.unshrunk(plain, y.var(1, correction=0)[..., None], 0, True)
 
     def slopes(fit):
         got = noisy @ (fit.codes * fit.scale).mT + fit.bias.mT
@@ -221,3 +221,5 @@ def test_rare_logits_are_not_shrunk():
 
     assert max(slopes(plain)) < 0.97
     assert slopes(corrected) == pytest.approx([1, slopes(plain)[1]], abs=0.005)
+    half = fitness.unshrunk(plain, y.var(1, correction=0)[..., None], 0.5, False)
+    assert slopes(half) == pytest.approx([x**0.5 for x in slopes(plain)], abs=0.005)

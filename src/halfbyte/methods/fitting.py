@@ -54,7 +54,10 @@ class LayerFitness:
         self._objective = refit(weight, moments, emphasis, guarded, one_order=trellis is not None)
 
     def fit(self, seed: int, start: Fit | None = None, effort: int | None = None) -> Fit:
-        """Round with feedback, on the grid that measures best. A `start` competes with that."""
+        """Round with feedback, on the grid that measures best. A `start` competes with that.
+
+        `effort` counts a uniform grid's mutations for each weight. At 0, it tries one scale.
+        """
         if self._trellis is None:
             return self._uniform(seed, start, effort)[0]
         fit, cost = self._coded(self._trellis)
@@ -102,7 +105,7 @@ class LayerFitness:
         objective, rule = self._objective, self._rule
         scale = rule.search(objective.ideal, objective.importance)[0]
         grid = replace(rule.finest, scale=scale)
-        if rule.shared:
+        if rule.shared or effort == 0:
             codes = round_with_feedback(objective, grid)[0]
         else:
             codes, scale = round_on_best_scale(objective, grid, rule.finest.scale)
@@ -113,7 +116,8 @@ class LayerFitness:
             kept = rule.total(before) < rule.total(self._costs(codes, scale, product))
             pairs = zip(rival, (codes, scale, product), strict=True)
             codes, scale, product = (old.where(kept, new) for old, new in pairs)
-        codes, product = self._evolved(codes, scale, product, seed, effort)
+        if effort != 0:
+            codes, product = self._evolved(codes, scale, product, seed, effort)
         if not rule.shared:
             ratio = (codes * objective.pull).sum(2, True) / (scale * (codes * product).sum(2, True))
             scale = self._rescaled(scale, ratio)
@@ -133,16 +137,17 @@ class LayerFitness:
         weights, shape = self._rule.sensitivity, self._rule.finest.scale.shape
         return (costs.double() * (1 if weights is None else weights.view(shape)[:, rows])).sum()
 
-    def unshrunk(self, fit: Fit, variance: Tensor) -> Fit:
-        """Scale the logits of rare events so that, on average, each is what it was in float.
+    def unshrunk(self, fit: Fit, variance: Tensor, share: float, scores: bool) -> Fit:
+        """Scale each channel so that, on average, its values are what they were in float.
 
         Least squares gives a fit whose slope against the target is its covariance with it over the
-        target's `variance`. That is below 1, which lowers every score that matters.
+        target's `variance`. That is below 1. This `share` of it is undone, and all of it for the
+        `scores` of rare events, where it lowers every one that matters.
         """
         covariance = fit.scale * (fit.codes * self._moments.cross).sum(2, True)
         gain = (variance / covariance).nan_to_num(1).clamp(1, _MOST_GAIN)
-        rare = self._moments.target_mean[..., None] < _RARE_LOGIT
-        return self._with_bias(replace(fit, scale=fit.scale * gain.where(rare, 1)))
+        rare = (self._moments.target_mean[..., None] < _RARE_LOGIT) & scores
+        return self._with_bias(replace(fit, scale=fit.scale * gain.where(rare, gain**share)))
 
     def _costs(self, codes: Tensor, scale: Tensor, product: Tensor) -> Tensor:
         """Return each row's (w − ideal)·H·(w − ideal)ᵀ. `product` is codes·H."""

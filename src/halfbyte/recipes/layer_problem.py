@@ -67,13 +67,17 @@ class LayerProblem:
     guarded: bool = False
     scores: bool = False
     trellis: TrellisRule | None = None
+    polished: bool = True
+    unshrinking: float = 0.0
 
     def fit(self, inputs: Iterable[Tensor], seed: int) -> QuantizedLayer:
         if fitness := self.fitness(inputs):
-            fit = fitness.fit(seed)
-            if self.scores and self.scales == "channel" and not self._unaligned:
+            fit = fitness.fit(seed, effort=None if self.polished else 0)
+            stretches = self.scales == "channel" and not self._unaligned
+            if stretches and (self.scores or self.unshrinking):
                 rows = self._scaled(torch.cat([*map(self.network.tensor, self.targets.rows)]))
-                fit = fitness.unshrunk(fit, self._by_row(rows.var(0, correction=0)))
+                variance = self._by_row(rows.var(0, correction=0))
+                fit = fitness.unshrunk(fit, variance, self.unshrinking, self.scores)
             return self.record(fit)
         x, y = (torch.cat(side, 1) for side in zip(*self._blocks(inputs), strict=True))
         fit = fit_wide_layer(self._matrix(), x, y, self._rule(), self.guarded, self.trellis)

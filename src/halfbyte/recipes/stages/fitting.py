@@ -35,7 +35,7 @@ def observe_for_fitting(plan: Plan, observer: Observer) -> Plan:
         for v in values
     }
     watched |= {name_of(x.input): replace(watched[name_of(x.input)], axis=x.axis) for x in layers}
-    rows = {layer: rows_wanted(layer) for layer in layers}
+    rows = {layer: round(plan.settings.spent.rows * rows_wanted(layer)) for layer in layers}
     return replace(plan, observed=observer.observe(plan.network, watched, rows))
 
 
@@ -83,4 +83,6 @@ def _problem(
         seen.sensitivities.get(layer.name),
         guarded=layer.name in plan.guarded,
         scores=layer.name in heads,
+        polished=plan.settings.spent.polished,
+        unshrinking=0 if layer.name in plan.guarded else plan.unshrinking,
     )
