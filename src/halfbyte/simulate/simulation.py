@@ -103,7 +103,7 @@ class Simulation(nn.Module):
         self._inputs = {
             name_of(node): name_of(node.inputs[0]) for node in self.graph if node.inputs
         }
-        self._makers = {name_of(node.outputs[0]): node for node in self.graph}
+        self._makers = {value.name: node for node in self.graph for value in node.outputs}
         # Equal grids stay equal, as pooling and twins need. torch takes no names with dots.
         keys = {name: tuple(x.tobytes() for x in astuple(y)) for name, y in self._records.items()}
         shared = {keys[name]: SimulatedGrid(x, device) for name, x in self._records.items()}
