@@ -31,7 +31,7 @@ def test_positional_arguments_and_defaults():
     assert shown(halfbyte.evolve)[0] == ["model", "reference", "data"]
     assert shown(halfbyte.evaluate)[0] == ["model", "data", "reference"]
     verbs = halfbyte.quantize, halfbyte.evolve, halfbyte.sensitivity, halfbyte.evaluate
-    assert [shown(verb)[1]["samples"].default for verb in verbs] == [256, 256, 128, None]
+    assert [shown(verb)[1]["samples"].default for verb in verbs] == [None, 256, 128, None]
 
 
 @pytest.mark.parametrize("options", [{"activations": 4}, {"method": "aciq"}, {"scales": "tensor"}])

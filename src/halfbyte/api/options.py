@@ -73,7 +73,6 @@ class Scoring(Images, Seeded):
 class Fitting(Scoring):
     """What every verb that works on the float model takes."""
 
-    samples: int = 256
     report: PathLike | None = None
     device: str = "cpu"
 
@@ -109,6 +108,7 @@ class Evolve(Fitting, EvolutionSettings):
     reference: Any
     data: Any
     _: KW_ONLY
+    samples: int = 256
     checkpoint: PathLike | None = None
     ray: str | None = None
 

@@ -78,11 +78,14 @@ def quantize(asked: Quantize) -> QuantizedModel:
 
 def _samples(asked: Quantize, opening: Opening) -> tuple[Calibration, str]:
     """Return the samples, and what to call those that the file is checked on."""
-    auto = asked.method == "auto"
-    sampling = Sampling(asked.samples, top_up=auto, labelled=asked.report is not None)
+    auto, count = asked.method == "auto", asked.samples or asked.spent.samples
+    sampling = Sampling(count, asked.spent.checked, top_up=auto, labelled=asked.report is not None)
+    sampling = replace(sampling, held_back=asked.spent.held_back)
     if asked.max_drop is not None:
         sampling = replace(sampling, held_out=_DROP_SAMPLES, share=_DROP_SHARE, labelled=True)
     calibration = opening.gather(sampling)
+    if sampling.held_back and not calibration.held_back:
+        log.warning("Not tuning: there are too few samples to judge that by. Give 40 or more.")
     calibration = without_wild_readings(calibration) if auto else calibration
     if not set(calibration.held_out) & set(calibration.fitted):
         made_up = asked.data is None and asked.eval_data is None
@@ -120,7 +123,7 @@ def _fit(
     from halfbyte.recipes.ranking import least_sensitive_first
 
     plan, progress, findings = Plan.start(model.network, asked), asked.progress, Findings()
-    observer = Observer(calibration, model.loss, asked.seed, progress)
+    observer = Observer(calibration, model.loss, asked.seed, progress, asked.spent.probed)
     make = partial(Plan.made, calibration=calibration, observer=observer, progress=progress)
     if asked.max_drop is None:
         result = make(plan)

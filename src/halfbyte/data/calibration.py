@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from halfbyte.onnxkit.runtime import Session
 MEMORY_BUDGET = 512 << 20
 _TOPPED_UP_VALUES = 256 * 3 * 320 * 320
 _VIEWS = 8  # More views of one picture teach less than a synthetic picture does.
+_FITTED_PER_HELD_BACK, _LEAST_HELD_BACK = 8, 4
 
 log = logging.getLogger("halfbyte")
 
@@ -34,6 +35,7 @@ class Sampling:
 
     With `top_up`, too few pictures are made up to the count with variations and synthetic ones.
     Unless they must be `labelled`, labels are taken as far as they can be read.
+    Up to `held_back` further samples are neither fitted nor checked on, and may so judge a fit.
     """
 
     fitted: int
@@ -41,6 +43,7 @@ class Sampling:
     share: float = 1 / 16
     top_up: bool = False
     labelled: bool = False
+    held_back: int = 0
 
 
 class Origin(NamedTuple):
@@ -58,7 +61,8 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Calibration:
-    """`fitted` and `held_out` index `samples`. `real` counts the user's own among the fitted.
+    """`fitted`, `held_out` and `held_back` index `samples`. `real` counts the user's own among the
+    fitted.
 
     `origins` describes the first samples, which are those that were not made to top up.
     Of these, the first `from_data` are not from `--eval-data`.
@@ -73,6 +77,7 @@ class Calibration:
     preprocessing: Preprocessing
     budget: MemoryBudget
     target_buffer: TargetBuffer
+    held_back: list[int] = field(default_factory=list)
 
     @property
     def fitted_originals(self) -> list[int]:
@@ -134,7 +139,7 @@ def gather(
     read = partial(
         read_samples, model=session, seed=seed, labelled=wanted.labelled, try_labels=True
     )
-    total = count + (wanted.held_out if eval_data is None else 0)
+    total = count + wanted.held_back + (wanted.held_out if eval_data is None else 0)
     stream: Iterator[Sample]
     pictures = True
     if data is None:
@@ -162,7 +167,7 @@ def gather(
     _check_variety(samples, pictures)
     order = rng.permutation(len(samples)).tolist()
     if eval_data is None:
-        spare = max(len(order) - count, min(wanted.held_out, math.ceil(len(order) * wanted.share)))
+        spare = min(wanted.held_out, max(len(order) - count, math.ceil(len(order) * wanted.share)))
         # A single sample has to serve for both.
         held_out, fitted = order[:spare], order[spare:] or order
     else:
@@ -172,6 +177,9 @@ def gather(
             preprocessing,
         )
         held_out, fitted = list(range(len(order), len(samples))), order
+    back = min(wanted.held_back, max(len(fitted) - count, len(fitted) // _FITTED_PER_HELD_BACK))
+    back *= back >= _LEAST_HELD_BACK
+    held_back, fitted = fitted[:back], fitted[back:]
     real = len(fitted) if data is not None else 0
 
     # Only colour pictures may be mirrored and zoomed. Arrays may hold anything, as may grey ones.
@@ -190,9 +198,8 @@ def gather(
         missing = itertools.islice(made, count - real - copies)
         samples.extend({name: in_range(x, like, layout[3])[None]} for x in missing)
         fitted = rng.permutation([*fitted, *range(start, len(samples))]).tolist()
-    return Calibration(
-        samples, origins, fitted, held_out, real, len(order), preprocessing, budget, targets
-    )
+    split = fitted, held_out, real, len(order)
+    return Calibration(samples, origins, *split, preprocessing, budget, targets, held_back)
 
 
 def _same(a: np.ndarray, b: np.ndarray) -> bool:

@@ -23,11 +23,11 @@ from halfbyte.methods.ranges import Summary, lifted
 from halfbyte.methods.sensitivity import coherent_energy
 from halfbyte.onnxkit.batching import sample_count
 from halfbyte.onnxkit.nodes import known_name, name_of
+from halfbyte.recipes.effort import Effort
 from halfbyte.tasks import Tasks
 
 _SUMMARY_ELEMENTS = 1 << 18
 _SUMMARY_POSITIONS = 1024
-_PROBED_SAMPLES = 32
 _IDLE_SHARE = 0.1
 # A position is drawn by this power of its squared gradient, plus this share of the mean. Drawn
 # unevenly, more rows are needed to teach as much.
@@ -89,13 +89,16 @@ class Observations(ReadOnly):
 class Observer:
     """Runs float models on the fitted samples. Asked the same twice in a row, it runs once."""
 
-    def __init__(self, calibration: Calibration, loss: Tasks, seed: int, progress: Tracker) -> None:
-        self._calibration, self.loss, self._seed, self._progress = (
-            calibration,
-            loss,
-            seed,
-            progress,
-        )
+    def __init__(
+        self,
+        calibration: Calibration,
+        loss: Tasks,
+        seed: int,
+        progress: Tracker,
+        probed: int = Effort.probed,
+    ) -> None:
+        self._calibration, self.loss, self._seed = calibration, loss, seed
+        self._progress, self._probed = progress, probed
         self._last: dict[object, Observations] = {}
 
     def observe(
@@ -123,7 +126,7 @@ class Observer:
         wanted = network.steady_outputs(also_selected=True)
         batches, total = network.batches(calibration), -(-len(calibration.fitted) // network.batch)
         for feeds in self._progress(trimming(batches), "Running the float model", total):
-            measuring, count = seen < _PROBED_SAMPLES, sample_count(feeds, network.batch)
+            measuring, count = seen < self._probed, sample_count(feeds, network.batch)
             recorder.start_batch(count, bool(rows) and measuring)
             probing = bool(rows) and (measuring or local)
             with torch.set_grad_enabled(probing):
