@@ -24,11 +24,13 @@ class Case:
     activations: int = 8
     samples: int = 256
     tool: str = "auto"
+    effort: str = "normal"
 
     def __str__(self) -> str:
         model = self.model.removeprefix("timm/").split(".")[0]
         data = f"{self.samples} samples" if self.samples else "no data"
-        return f"{model} W{self.weights}A{self.activations}, {data}, {self.tool}"
+        how = self.tool if self.effort == "normal" else f"{self.tool}, {self.effort}"
+        return f"{model} W{self.weights}A{self.activations}, {data}, {how}"
 
     def file(self, folder: Path) -> Path:
         return folder / f"{str(self).replace('/', ' ')}.onnx"
@@ -38,9 +40,13 @@ CASES = [
     Case(RESNET18),
     Case(RESNET18, activations=6),
     Case(RESNET18, activations=4),
+    Case(RESNET18, 3),
     Case(RESNET18, 3, 3),
     Case(RESNET18, 2, 4),
     *(Case(RESNET18, samples=count) for count in (0, 8, 32, 1000)),
+    Case(RESNET18, effort="quick"),
+    Case(RESNET18, activations=4, effort="high"),
+    Case(RESNET18, 2, 4, effort="high"),
     Case(RESNET18, tool="nearest"),
     Case(RESNET18, 8, tool="onnxruntime"),
     Case(RESNET18, tool="onnxruntime"),
@@ -50,6 +56,7 @@ CASES = [
     Case(RESNET50, activations=4),
     Case(MOBILENET),
     Case(MOBILENET, activations=4),
+    Case(MOBILENET, activations=4, effort="high"),
     Case(MOBILENET, tool="onnxruntime"),
     Case("timm/efficientnet_b0.ra_in1k"),
     Case("timm/mobilenetv3_small_100.lamb_in1k"),
@@ -58,10 +65,11 @@ CASES = [
 ]
 
 
-def run(case: Case, task: Task, file: Path, latency: bool) -> list[object]:
+def run(case: Case, task: Task, file: Path, latency: bool, options: list[str]) -> list[object]:
     if case.tool in ("auto", "nearest"):
         bits = f"--weights={case.weights}", f"--activations={case.activations}"
-        cost = task.quantize(file, case.samples, f"--method={case.tool}", "--allow-collapse", *bits)
+        how = f"--method={case.tool}", f"--effort={case.effort}", "--allow-collapse"
+        cost = task.quantize(file, case.samples, *how, *bits, *options)
         scores = task.score(predictor(file))
     else:
         cost, scores = peers.run(
@@ -94,6 +102,9 @@ def main(
     latency: Annotated[bool, typer.Option(help="Time each file beside its int8 model.")] = False,
     images: Annotated[int | None, typer.Option(help="Score a random subset of this size.")] = None,
     files: Annotated[Path | None, typer.Option(help="Keep the files in this folder.")] = None,
+    option: Annotated[
+        list[str] | None, typer.Option(help="For quantize, as in --option=--seed=1.")
+    ] = None,
 ) -> None:
     cases = [
         case
@@ -108,7 +119,7 @@ def main(
         with tempfile.TemporaryDirectory() as scratch:
             task = Task(model, data, Path(scratch), images)
             for case in group:
-                print_row(run(case, task, case.file(files or task.scratch), latency))
+                print_row(run(case, task, case.file(files or task.scratch), latency, option or []))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from halfbyte.data.sources import batches, read_samples
 from halfbyte.data.targets import Target
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.runtime import Session, model_inputs
+from halfbyte.recipes.effort import Effort
 from halfbyte.scoring.evaluator import Evaluator, Scores
 from halfbyte.tasks import recognise
 from halfbyte.tasks.task import Evidence
@@ -75,7 +76,8 @@ class Task:
         command = self._command("quantize", self.model, output)
         if samples:
             data, checked = self.calibration(samples)
-            command += ["--data", data, "--eval-data", checked, f"--samples={max(samples, 256)}"]
+            command += ["--data", data, "--eval-data", checked]
+            command += [f"--samples={samples}"] if samples > Effort.samples else []
         return measure([*command, *options])
 
     def evolve(self, start: Path, output: Path, samples: int, *options: str) -> tuple[float, float]:
