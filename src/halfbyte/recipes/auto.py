@@ -13,6 +13,7 @@ from halfbyte.recipes.stages.fitting import fit_layers, observe_for_fitting
 from halfbyte.recipes.stages.placement import place_quantizers, spare_mixed_outputs
 from halfbyte.recipes.stages.ranges import search_ranges
 from halfbyte.recipes.stages.sharing import round_shared_weights
+from halfbyte.recipes.stages.tuning import tune
 from halfbyte.recipes.stages.twins import find_twins, tie_twins
 from halfbyte.recipes.stages.unexplored import spare_unexplored
 from halfbyte.recipes.stages.units import convert_first_inputs, convert_later_inputs
@@ -21,6 +22,7 @@ from halfbyte.recipes.stages.widening import widen_costliest
 
 
 def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> list[Stage]:
+    fit = partial(fit_layers, calibration=calibration, loss=observer.loss, progress=progress)
     return [
         place_quantizers,
         find_twins,
@@ -37,5 +39,6 @@ def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> l
         partial(search_ranges, real_samples=calibration.real),
         partial(widen_costliest, noticeable=observer.loss.lead.noticeable),
         allocate_weight_bits,
-        partial(fit_layers, calibration=calibration, loss=observer.loss, progress=progress),
+        fit,
+        partial(tune, refit=fit, calibration=calibration, loss=observer.loss, progress=progress),
     ]
