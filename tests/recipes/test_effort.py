@@ -34,7 +34,7 @@ def shifted(monkeypatch):
         return replace(plan, records=records)
 
     monkeypatch.setattr(auto, "fit_layers", spoilt)
-    monkeypatch.setattr(distillation, "_RATE", 0.05)
+    monkeypatch.setattr(distillation, "_RATE", 0.3)
     monkeypatch.setattr(tuning, "_UNSHRINKING", ())
     monkeypatch.setattr(tuning, "_ROUNDS", 2)
 

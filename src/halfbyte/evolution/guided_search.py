@@ -7,11 +7,12 @@ from dataclasses import fields, replace
 import numpy as np
 
 from halfbyte.evolution.candidates import Judge, Rescaling
-from halfbyte.evolution.guide import Descent, Guide
+from halfbyte.evolution.guide import Guide
 from halfbyte.evolution.settings import EvolutionSettings
 from halfbyte.evolution.state import State
 from halfbyte.format.records import Quantization
 from halfbyte.scoring.evaluator import Evaluation
+from halfbyte.simulate.distillation import Descent
 
 # The first sizes of a mutation: as a share of the guide's direction, and of an output's deviation.
 _GUIDED_STRIDE, _OUTPUT_STRIDE = 0.5, 0.05
@@ -71,7 +72,7 @@ class GuidedSearch:
         the state with the genes that clearly beat the parent's, and the best candidate."""
         guide, settings, saved = self._guide, self._settings, state.search
         descent = Descent(*(saved[x.name] for x in fields(Descent))) if saved else guide.begin()
-        descent = guide.advance(descent)
+        descent = guide.advance(descent, guide.steps)
         guided = guide.parts(descent)
         has_truth = self._selection.samples.reference.has_truth
         directions = np.stack([*guided, *(guide.output_moves(descent) if has_truth else ())])

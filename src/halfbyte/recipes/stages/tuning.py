@@ -6,12 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfbyte._support.heap import trimming
 from halfbyte._support.progress import Tracker
 from halfbyte.data.calibration import Calibration
-from halfbyte.graph.executor import Tensors
 from halfbyte.graph.network import Network
-from halfbyte.onnxkit.nodes import ancestors, clamp_bounds, name_of
+from halfbyte.onnxkit.nodes import name_of
 from halfbyte.recipes.plan import Plan, Stage
 from halfbyte.simulate.distillation import Distillation, Teacher
 from halfbyte.simulate.simulation import Simulation
@@ -19,7 +17,7 @@ from halfbyte.tasks import Tasks
 
 _UNSHRINKING = 0.5, 1.0, 0.75
 _MOST_MISSES = 2
-_ROUNDS, _EXAMPLES, _LONGEST_BATCH = 6, 16, 4
+_ROUNDS, _LONGEST_BATCH = 6, 4
 # A round is a pass over the samples, or this many products. Storing a value costs as much as 150.
 _ROUND_PRODUCTS, _PRODUCTS_PER_VALUE = 1e12, 150
 _LEAST_ROUND = 32
@@ -59,9 +57,13 @@ class _Judge:
                 return
 
     def _judged(self, plan: Plan) -> np.ndarray:
-        student = Simulation(plan.quantization(), plan.network.device)
-        samples = _batches(plan.network, self._calibration, self._calibration.held_back, 1)
-        return np.array([float(self._teacher.loss(student, feeds)) for feeds in samples])
+        teacher, network, losses = self._teacher, plan.network, []
+        student = Simulation(plan.quantization(), network.device)
+        for index in self._calibration.held_back:
+            for feeds in map(network.tensors, network.batches(self._calibration, [index])):
+                got = list(student(feeds, teacher.names).values())
+                losses.append(float(teacher.tasks.divergence(got, teacher.answers(feeds))))
+        return np.array(losses)
 
 
 def _distilled(
@@ -69,40 +71,20 @@ def _distilled(
 ) -> Iterator[Plan]:
     """Yield the plan after each round of gradient steps."""
     network, fixed = plan.network, plan.rounded | plan.guarded
-    layers = [
-        x for x in plan.layers if x.name not in fixed and x.node not in network.after_selection
-    ]
-    if not layers:
+    pairs = {x.name: x for x in plan.layers if x.node not in network.after_selection}
+    if not (mutable := pairs.keys() - fixed):
         return
-    examples = _batches(network, calibration, calibration.fitted[:_EXAMPLES], 1)
-    stretches = plan.settings.scales != "fixed-point"
+    batch = network.fixed_batch or min(network.batch, _LONGEST_BATCH)
+    stretches, seed = plan.settings.scales != "fixed-point", plan.settings.seed
     distillation = Distillation(
-        teacher, plan.quantization(), layers, _free_values(plan), stretches, examples
+        teacher, plan.quantization(), pairs, mutable, stretches, calibration, batch, seed
     )
-    rng, size = np.random.default_rng(plan.settings.seed), min(network.batch, _LONGEST_BATCH)
-    count = max(
-        min(int(_ROUND_PRODUCTS / _products(network)), len(calibration.fitted)), _LEAST_ROUND
-    )
-    for _ in range(_ROUNDS):
-        order = np.resize(rng.permutation(calibration.fitted), count).tolist()
-        batches = trimming(_batches(network, calibration, order, size))
-        tuned = distillation.descend(progress(batches, "Tuning", -(-count // size)))
+    affordable = min(int(_ROUND_PRODUCTS / _products(network)), len(calibration.fitted))
+    steps, descent = -(-max(affordable, _LEAST_ROUND) // batch), distillation.begin()
+    for _ in progress(range(_ROUNDS), "Tuning"):
+        descent = distillation.advance(descent, steps)
+        tuned = distillation.moved(descent, descent.direction)
         yield replace(plan, records=tuned.layers, grids=tuned.activations)
-
-
-def _free_values(plan: Plan) -> set[str]:
-    """Return the values whose range may move: those between layers.
-
-    An input may lie exactly on its grid, and an output's extremes are often the answer. A grid that
-    outgrew a Clip before it would cost a layer its integer kernel.
-    """
-    nodes, free = {layer.node for layer in plan.layers}, set[str]()
-    for quantizer in plan.quantizers:
-        first = plan.network.value(quantizer.members[0])
-        bounds = clamp_bounds(first.producer()) or (0, math.inf)
-        if quantizer.feeds_layers and bounds == (0, math.inf) and nodes & ancestors([first]):
-            free.update(quantizer.members)
-    return free
 
 
 def _products(network: Network) -> float:
@@ -110,10 +92,3 @@ def _products(network: Network) -> float:
     sizes = {name: math.prod(shape) for name, shape in network.shapes.items()}
     products = sum(sizes.get(name_of(x.output), 0) * x.fan_in for x in network.layers)
     return 1 + products + _PRODUCTS_PER_VALUE * sum(sizes.values())
-
-
-def _batches(
-    network: Network, calibration: Calibration, indices: list[int], size: int
-) -> Iterator[Tensors]:
-    for start in range(0, len(indices), size):
-        yield from map(network.tensors, network.batches(calibration, indices[start : start + size]))
