@@ -6,14 +6,15 @@ from halfbyte.methods.grid import Grid
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 5, 40, 120)])
-def test_the_fused_gradient_is_the_straight_through_one(shape):
+@pytest.mark.parametrize("snapped", [snap, Grid.snap])
+def test_the_gradient_is_the_straight_through_one(snapped, shape):
     torch.manual_seed(0)
     values, scale = (3 * torch.randn(shape)).requires_grad_(), torch.tensor(0.5).requires_grad_()
     x, pull = values.permute([*range(len(shape))][::-1]), torch.randn(shape[::-1])
     exact = x / scale
     steps = exact.detach().round().clamp(-2, 5)
     plain = scale * (steps + (steps == exact.round()) * (exact - exact.detach()))
-    fused = snap(Grid(scale, torch.tensor(-2.0), torch.tensor(5.0)), x)
+    fused = snapped(Grid(scale, torch.tensor(-2.0), torch.tensor(5.0)), x)
     assert torch.equal(fused, plain)
     got, wanted = (torch.autograd.grad(y, [values, scale], pull) for y in (fused, plain))
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)

@@ -51,7 +51,7 @@ class Grid:
         """Return the nearest step of each value. Ties go to even, as in ONNX."""
         steps = values / self.scale
         if steps.requires_grad:
-            return straight_through_round(steps).clamp(self.low, self.high)
+            return _straight_through(steps, self.low, self.high)
         if self.low.ndim == 0:  # Scalar bounds take torch's vectorised path.
             return steps.round_().clamp_(self.low.item(), self.high.item())
         return steps.round_().clamp_(self.low, self.high)
@@ -113,9 +113,12 @@ def _recode(
         results[k] = (nearest_step(np.float32(values[k]) / scale, low, high) + shift) * factor
 
 
-def straight_through_round(values: Tensor) -> Tensor:
-    """Round, with the gradient of doing nothing: rounding's own is zero, and teaches nothing."""
-    return values.detach().round() + (values - values.detach())
+def _straight_through(steps: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Round and clamp. What is not clamped gets the gradient of doing nothing, since rounding's own
+    is zero. `clamp` would halve that at the first and last step."""
+    rounded = steps.detach().round()
+    clamped = rounded.clamp(low, high)
+    return clamped + (clamped == rounded) * (steps - steps.detach())
 
 
 def power_of_two(scale: Tensor) -> Tensor:
