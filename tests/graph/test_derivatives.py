@@ -24,6 +24,8 @@ FRAME = "coordinate_transformation_mode"
     [
         f'Resize<mode="nearest", {FRAME}="asymmetric", nearest_mode="floor">(x, nothing, factors)',
         f'Resize<mode="nearest", {FRAME}="asymmetric", nearest_mode="floor">(x, "", "", sizes)',
+        'Resize(x, "", factors)',
+        f'Resize<{FRAME}="pytorch_half_pixel", nearest_mode="round_prefer_ceil">(x, "", "", sizes)',
         'Resize<mode="linear">(x, nothing, "", sizes)',
         f'Resize<mode="linear", {FRAME}="pytorch_half_pixel">(x, "", factors)',
         f'Resize<mode="linear", {FRAME}="align_corners">(x, "", factors)',

@@ -84,10 +84,11 @@ def _resize(
     whole = all(factor.is_integer() for factor in factors)
     if len(factors) != x.ndim or min(factors) < 1 or "axes" in node.attributes:
         return None
-    mode = attribute(node, "mode")
+    mode = attribute(node, "mode", "nearest")
     frame = attribute(node, "coordinate_transformation_mode", "half_pixel")
-    repeats = (mode, frame, attribute(node, "nearest_mode")) == ("nearest", "asymmetric", "floor")
-    if whole and repeats:
+    rounding = attribute(node, "nearest_mode", "round_prefer_floor")
+    centred = frame in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+    if whole and mode == "nearest" and (centred or (frame, rounding) == ("asymmetric", "floor")):
         for axis, factor in enumerate(factors):
             x = x.repeat_interleave(int(factor), axis) if factor > 1 else x
         return x.view_as(x)
