@@ -21,7 +21,8 @@ def test_rerunning_the_tail_equals_running_the_whole(mixed, device, stage_weight
     batches.extend({"input": part} for part in np.split(DATA[:10], [4, 8]))
     rerunner = Rerunner(network, batches, 2, device)
     for name in np.array(list(network.layers))[[2, 3, 7, 5, 0]]:
-        changed = replace(network.layers[name], codes=network.layers[name].codes // 2)
+        old = network.layers[name]
+        changed = replace(old, codes=old.codes // 2, bits=np.full_like(old.bits, 8), trellis=None)
         whole = write(replace(network, layers=network.layers | {name: changed}))
         (parts,) = rerunner.run(name, [Trial(changed)], lambda _, outputs: outputs[0])
         wanted = run(whole, DATA[:10])
