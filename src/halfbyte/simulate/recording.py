@@ -49,7 +49,7 @@ def layer_record(
 
     Scales by channel are rounded to half precision, and so is the bias of a coded output. A float
     output may hold channels of any size side by side, so there the scales stay as they are if the
-    smallest would lose more than the others.
+    smallest would lose more than the others. They also stay if an `offset` was made for them.
     """
     scales, biases = (
         x.numpy(force=True) for x in (scale.ravel() if scale.ndim else scale, bias.ravel())
@@ -62,7 +62,7 @@ def layer_record(
         None if offset is None else offset.ravel().numpy(force=True),
     )
     coded, halves = has_coded_output(record), in_half_precision(scales)
-    if scales.ndim and (coded or np.allclose(halves, scales, _HALF_ERROR, 0)):
+    if scales.ndim and offset is None and (coded or np.allclose(halves, scales, _HALF_ERROR, 0)):
         record = replace(record, scale=halves)
     if input_grid is None:
         return record

@@ -73,7 +73,8 @@ class SimulatedLayer(nn.Module):
         old = self._record
         codes, bits = as_tensor(old.codes), as_tensor(old.bits)
         scale, bias = self.scale.detach().clone(), self.bias.detach().clone()
-        new = layer_record(codes, bits, scale, bias, input_grid if old.integer else None)
+        offset = None if old.offset is None else as_tensor(old.offset)
+        new = layer_record(codes, bits, scale, bias, input_grid if old.integer else None, offset)
         return replace(old, scale=new.scale, bias=new.bias)
 
     def _weight(self) -> Tensor:
