@@ -14,7 +14,7 @@ from halfbyte.data.preprocessing import Preprocessing
 from halfbyte.format.reader import read
 from halfbyte.onnxkit.runtime import Session
 from halfbyte.recipes import auto
-from halfbyte.recipes.stages import tuning
+from halfbyte.recipes.stages import fitting, tuning
 from halfbyte.simulate import distillation
 
 SCENES = np.stack([np.asarray(x, "f4").transpose(2, 0, 1) / 255 for x, _ in squares.scenes(40)])
@@ -58,15 +58,19 @@ def test_held_back_samples_are_neither_fitted_nor_checked_on(residual, count, si
     assert tuple(map(len, parts)) == sizes and len(set().union(*parts)) == sum(sizes)
 
 
-def test_high_undoes_the_shrinking_that_pooling_would_keep():
+def test_the_shrinking_that_pooling_would_keep_is_undone(monkeypatch):
     text = """g (float[N,8,12,12] x) => (float[N,8] y) {
         a = Conv(x, w0)  b = Relu(a)  c = Conv(b, w1)  d = Relu(c)  e = Conv(d, w2)  f = Relu(e)
         h = Conv(f, w3)  i = GlobalAveragePool(h)  y = Flatten(i) }"""
     model = parsed(text, **{f"w{k}": 1.4 * weights(8, 8, 1, 1, seed=k) for k in range(4)})
     data, unseen = (noise(96, 8, 12, 12, seed=k) + noise(96, 8, 1, 1, seed=k) for k in (0, 1))
     options = {"weights": 8, "activations": 2, "samples": 64, "task": "regress"}
-    normal, high = (halfbyte.quantize(model, data, effort=x, **options) for x in ("normal", "high"))
-    assert error(high, model, unseen) < 0.8 * error(normal, model, unseen)
+    made = [halfbyte.quantize(model, data, **options)]
+    # High effort finds the same by itself, where the coherence does not show it.
+    monkeypatch.setattr(fitting, "_unshrinking", lambda plan, _: plan.unshrinking or 0)
+    made += [halfbyte.quantize(model, data, effort=x, **options) for x in ("high", "normal")]
+    normal, high, shrunk = (error(x, model, unseen) for x in made)
+    assert normal < 0.9 * shrunk and high < 0.8 * shrunk
 
 
 @pytest.mark.parametrize("scales", ["channel", "tensor", "fixed-point"])

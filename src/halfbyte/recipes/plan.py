@@ -37,7 +37,7 @@ class Plan(ReadOnly):
     rounded: frozenset[str] = frozenset()  # These get their nearest codes, and keep their bias.
     guarded: frozenset[str] = frozenset()  # These are fitted, but held near their trained weights.
     reasons: Mapping[str, str] = field(default_factory=dict)  # Why a layer runs in float.
-    unshrinking: float = 0.0  # How far fits undo the shrinking of least squares, from 0 to 1.
+    unshrinking: float | None = None  # The share of each fit's shrinking to undo, if one is set.
     input_factors: Mapping[str, Tensor] = field(default_factory=dict)
     output_factors: Mapping[str, Tensor] = field(default_factory=dict)
     factor_bytes: int = 0  # What storing the factors takes.

@@ -84,5 +84,14 @@ def _problem(
         guarded=layer.name in plan.guarded,
         scores=layer.name in heads,
         polished=plan.settings.spent.polished,
-        unshrinking=0 if layer.name in plan.guarded else plan.unshrinking,
+        unshrinking=0 if layer.name in plan.guarded else _unshrinking(plan, layer),
     )
+
+
+def _unshrinking(plan: Plan, layer: Layer) -> float:
+    """Least squares shrinks a layer's output in answer to the white noise of narrow inputs. But the
+    shrinking is a smooth error, which costs κ times as much, so only 1/κ of it is worth having."""
+    if plan.unshrinking is not None:
+        return plan.unshrinking
+    narrow = plan.settings.activations < 8
+    return 1 - 1 / plan.observed.coherence.get(layer.name, 1.0) if narrow else 0
