@@ -103,6 +103,16 @@ def test_steps_that_do_harm_are_not_kept(residual, monkeypatch):
     assert made[0].content == made[1].content
 
 
+def test_held_back_samples_are_fitted_too_if_tuning_gains_nothing(residual, monkeypatch):
+    fit, fitted = auto.fit_layers, []
+    counted = lambda plan, **x: fitted.append(len(x["calibration"].fitted)) or fit(plan, **x)  # noqa: E731
+    monkeypatch.setattr(auto, "fit_layers", counted)
+    monkeypatch.setattr(tuning, "_UNSHRINKING", ())
+    monkeypatch.setattr(tuning, "_ROUNDS", 0)
+    result = halfbyte.quantize(residual, pictures(80), samples=32, effort="high")
+    assert fitted == [32, 48] and result.notes["real_samples"] == 48
+
+
 @pytest.mark.parametrize("name", ["detector", "listing_detector", "segmenter", "enlarger"])
 def test_high_serves_each_task(name, monkeypatch):
     monkeypatch.setattr(tuning, "_ROUNDS", 1)

@@ -134,5 +134,6 @@ def _fit(
         (result, drop, wide), stopped = smallest(attempts)
         findings = Findings(drop=drop, max_drop=asked.max_drop, left_wide=wide, stopped=stopped)
     settings = asked.noted() | ({"weights": round(result.mean_bits, 2)} if asked.max_size else {})
-    notes = {"float_bytes": model.session.bytes, "real_samples": calibration.real}
+    real = calibration.real and calibration.real + len(calibration.held_back)
+    notes = {"float_bytes": model.session.bytes, "real_samples": real}
     return replace(result, notes={"settings": settings, **notes}), findings

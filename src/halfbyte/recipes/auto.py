@@ -1,5 +1,6 @@
 """`--method auto`: observe once, decide factors, widths and ranges, then fit layer by layer."""
 
+from dataclasses import replace
 from functools import partial
 
 from halfbyte._support.progress import Tracker
@@ -22,7 +23,15 @@ from halfbyte.recipes.stages.widening import widen_costliest
 
 
 def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> list[Stage]:
-    fit = partial(fit_layers, calibration=calibration, loss=observer.loss, progress=progress)
+    trial = _fitting(calibration, observer, progress)
+    if not calibration.held_back:
+        return trial
+    whole = replace(calibration, fitted=[*calibration.held_back, *calibration.fitted], held_back=[])
+    final = _fitting(whole, observer.on(whole), progress)
+    return [lambda plan: tune(plan, trial, final, calibration, observer.loss, progress)]
+
+
+def _fitting(calibration: Calibration, observer: Observer, progress: Tracker) -> list[Stage]:
     return [
         place_quantizers,
         find_twins,
@@ -39,6 +48,5 @@ def stages(calibration: Calibration, observer: Observer, progress: Tracker) -> l
         partial(search_ranges, real_samples=calibration.real),
         partial(widen_costliest, noticeable=observer.loss.lead.noticeable),
         allocate_weight_bits,
-        fit,
-        partial(tune, refit=fit, calibration=calibration, loss=observer.loss, progress=progress),
+        partial(fit_layers, calibration=calibration, loss=observer.loss, progress=progress),
     ]

@@ -1,5 +1,6 @@
 """The one float pass over the samples. It keeps summaries and sampled rows, never whole tensors."""
 
+import copy
 import math
 import statistics
 from collections import defaultdict
@@ -100,6 +101,12 @@ class Observer:
         self._calibration, self.loss, self._seed = calibration, loss, seed
         self._progress, self._probed = progress, probed
         self._last: dict[object, Observations] = {}
+
+    def on(self, calibration: Calibration) -> "Observer":
+        """Return the same kind of observer for other samples."""
+        other = copy.copy(self)
+        other._calibration, other._last = calibration, {}
+        return other
 
     def observe(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from importlib import import_module
 from typing import Any
 
@@ -56,10 +57,11 @@ class Plan(ReadOnly):
 
     def made(self, calibration: Calibration, observer: Observer, progress: Tracker) -> Quantization:
         """Take the plan through the stages of its method."""
-        plan, recipe = self, import_module(f"halfbyte.recipes.{self.settings.method}")
-        for stage in recipe.stages(calibration, observer, progress):
-            plan = stage(plan)
-        return plan.quantization()
+        recipe = import_module(f"halfbyte.recipes.{self.settings.method}")
+        return self.after(recipe.stages(calibration, observer, progress)).quantization()
+
+    def after(self, stages: Iterable["Stage"]) -> "Plan":
+        return reduce(lambda plan, stage: stage(plan), stages, self)
 
     def quantization(self) -> Quantization:
         records, grids, reasons = dict(self.records), dict(self.grids), dict(self.reasons)

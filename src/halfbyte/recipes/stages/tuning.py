@@ -1,7 +1,7 @@
 """`--effort high`: tune the whole model on the task's loss. Held-back samples decide what stays."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,17 +24,28 @@ _LEAST_ROUND = 32
 
 
 def tune(
-    plan: Plan, refit: Stage, calibration: Calibration, loss: Tasks, progress: Tracker
+    start: Plan,
+    trial: Sequence[Stage],
+    final: Sequence[Stage],
+    calibration: Calibration,
+    loss: Tasks,
+    progress: Tracker,
 ) -> Plan:
-    """Fit again with less shrinking, then follow gradients. Each goes on while it gains."""
+    """Fit again with other shares of shrinking, then follow gradients. Each goes on while it gains.
+
+    The `trial` stages end in a fit without the held-back samples. Unless gradients gain on that,
+    the `final` ones fit on all samples, with the share that did best.
+    """
+    plan = start.after(trial)
     teacher = Teacher(plan.network, loss)
-    if not (calibration.held_back and teacher.tasks.parts):
-        return plan
-    judge = _Judge(plan, teacher, calibration)
-    shares = _UNSHRINKING if plan.settings.scales == "channel" else ()
-    judge.follow(refit(replace(plan, records={}, unshrinking=share)) for share in shares)
-    judge.follow(_distilled(judge.best, teacher, calibration, progress))
-    return judge.best
+    if teacher.tasks.parts:
+        judge = _Judge(plan, teacher, calibration)
+        shares = _UNSHRINKING if plan.settings.scales == "channel" else ()
+        judge.follow(trial[-1](replace(plan, records={}, unshrinking=share)) for share in shares)
+        judge.follow(_distilled(plan := judge.best, teacher, calibration, progress))
+        if judge.best is not plan:
+            return judge.best
+    return replace(start, unshrinking=plan.unshrinking).after(final)
 
 
 class _Judge:
