@@ -129,6 +129,15 @@ def test_a_checkpoint_keeps_the_trellises(coded, tmp_path):
     np.testing.assert_equal(asdict(loaded), asdict(new))
 
 
+def test_a_damaged_decoder_is_refused(coded, tmp_path):
+    model = coded.to_onnx()
+    (table,) = (x for x in model.graph.initializer if list(x.dims) == [16, 1, 1, 1, 8])
+    table.raw_data = table.raw_data[::-1]
+    onnx.save(model, tmp_path / "damaged.onnx")
+    with pytest.raises(halfbyte.HalfbyteError, match="damaged"):
+        halfbyte.inspect(tmp_path / "damaged.onnx")
+
+
 def test_an_unknown_grid_is_refused(wide):
     with pytest.raises(halfbyte.HalfbyteError, match="--grid is lattice; give one of auto, unif"):
         quick(wide, grid="lattice")

@@ -121,6 +121,8 @@ def _read_layer(node: ir.Node, unpacker: Unpacker, own: bool) -> QuantizedLayer 
             raise ValueError("a bias is not in units of input scale × weight scale")
     set_inputs(node, node.inputs[:1])
     bits, trellis = unpacker.form(operand(decoder, 0), len(codes), axis=int(flipped))
+    if trellis and (trellis.path[-8:].any() or not np.array_equal(trellis.codes(), codes)):
+        raise ValueError("a layer's codes do not follow their trellis")
     return QuantizedLayer(
         codes=np.ascontiguousarray(codes, np.int8),
         bits=bits,
