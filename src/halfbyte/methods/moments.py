@@ -85,9 +85,8 @@ def window_moments(maps: Tensor, targets: Tensor) -> Moments:
         left, right = max(xs.start, -step[1]), min(xs.stop, width - step[1])
         bottom, right = max(top, bottom), max(left, right)
         there = maps[top + step[0] : bottom + step[0], left + step[1] : right + step[1]]
-        return _products(*(x.flatten(0, 2)[None] for x in (moved[top:bottom, left:right], there)))[
-            0
-        ]
+        here = moved[top:bottom, left:right]
+        return _products(here.flatten(0, 2)[None], there.flatten(0, 2)[None])[0]
 
     # Each zone is keyed by the tap offset that never reads it.
     zones = [{1: range(1), 2: range(1, n - 1), -1: range(n - 1, n)} for n in (height, width)]

@@ -8,6 +8,11 @@ from halfbyte.methods.ranges import Summary
 _WIDEST_COVARIANCE = 4096
 
 
+def noise_like(generator: torch.Generator, y: Tensor) -> Tensor:
+    """Return a probe's white noise. It is drawn on the processor, so every device gets the same."""
+    return torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
+
+
 def coherent_energy(gradient: Tensor, output: Tensor) -> Tensor:
     """Return what an error that is as smooth as `output` costs, and what white noise would.
 

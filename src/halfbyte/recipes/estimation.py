@@ -17,6 +17,7 @@ from halfbyte._support.progress import Tracker
 from halfbyte.format.records import ActivationGrid, Quantization
 from halfbyte.graph.executor import Executor
 from halfbyte.graph.layers import Layer
+from halfbyte.methods.sensitivity import noise_like
 from halfbyte.onnxkit.batching import Feeds
 from halfbyte.onnxkit.nodes import name_of
 from halfbyte.recipes.plan import Plan
@@ -33,7 +34,8 @@ def estimated_losses(
     progress: Tracker,
 ) -> dict[str, float]:
     """Return each layer's loss, summed over the samples. One that no gradient reaches has none."""
-    network, generator = plan.network, torch.Generator().manual_seed(plan.settings.seed)
+    network = plan.network
+    noise = partial(noise_like, torch.Generator().manual_seed(plan.settings.seed))
     layers = {name_of(x.output): x for x in plan.layers}
     records = {x.name: nearest_layer(plan, x, plan.settings.weights) for x in plan.layers}
     rounded = Simulation(Quantization(network.model, records), network.device)
@@ -63,9 +65,6 @@ def estimated_losses(
             changes[layer.name] = change(layer, tensor)
             tensor.requires_grad_().register_hook(partial(project, layer.name))
         return tensor
-
-    def noise(y: Tensor) -> Tensor:
-        return torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
 
     for feeds in progress(trimming(batches), "Estimating all layers", len(batches)):
         with torch.enable_grad():

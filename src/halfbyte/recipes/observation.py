@@ -21,7 +21,7 @@ from halfbyte.graph.executor import Executor
 from halfbyte.graph.layers import Layer, as_rows
 from halfbyte.graph.network import Network
 from halfbyte.methods.ranges import Summary, lifted
-from halfbyte.methods.sensitivity import coherent_energy
+from halfbyte.methods.sensitivity import coherent_energy, noise_like
 from halfbyte.onnxkit.batching import sample_count
 from halfbyte.onnxkit.nodes import known_name, name_of
 from halfbyte.recipes.effort import Effort
@@ -270,9 +270,7 @@ class _Recorder:
         seen.count += len(rows)
 
     def probe(self, loss: Tasks, outputs: Sequence[Tensor]) -> None:
-        def noise(y: Tensor) -> Tensor:
-            return torch.randn(y.shape, generator=self._generator, dtype=y.dtype).to(y.device)
-
+        noise = partial(noise_like, self._generator)
         if probes := [x for x in loss.probe(outputs, noise) if x.requires_grad]:
             torch.stack(probes).sum().backward()
         for name, value in self._outputs.items() if self._local else ():  # No gradient came.

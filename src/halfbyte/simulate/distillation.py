@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, islice
 
 import numpy as np
@@ -15,6 +16,7 @@ from halfbyte.graph.executor import Executor, Tensors
 from halfbyte.graph.layers import Layer, as_rows
 from halfbyte.graph.network import Network
 from halfbyte.methods.scales import at_least
+from halfbyte.methods.sensitivity import noise_like
 from halfbyte.onnxkit.batching import fill_batch
 from halfbyte.onnxkit.nodes import after_clamp, ancestors, is_op, name_of, operand, sole_consumer
 from halfbyte.simulate.recording import least_scale
@@ -110,13 +112,10 @@ class Distillation:
     def begin(self) -> Descent:
         """Size each channel's steps by its curvature F, so that all together cost a fixed share of
         the loss L: with n parameters, its unit is √(L / (n·F))."""
-        zeros, generator = np.zeros(len(self._start), np.float32), torch.Generator()
-        generator.manual_seed(self._seed)
+        zeros = np.zeros(len(self._start), np.float32)
+        noise = partial(noise_like, torch.Generator().manual_seed(self._seed))
         centre, spread = self._moments()
         losses: list[float] = []
-
-        def noise(y: Tensor) -> Tensor:
-            return torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device)
 
         def probe(got: list[Tensor], wanted: list[Tensor]) -> Tensor:
             losses.append(self._teacher.tasks.divergence(got, wanted).item())
